@@ -1,0 +1,23 @@
+"""Find the op that makes a neural network give NaN or Inf, and a fix that is shown to work."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from nanhunt.errors import BadInput, CouldNotFinish, NanhuntError, NonFiniteStep
+
+if TYPE_CHECKING:
+    from nanhunt.api import diagnose
+    from nanhunt.capture import restore, watch
+    from nanhunt.report import Report
+
+__version__ = "0.1.0"
+__all__ = ["BadInput", "CouldNotFinish", "NanhuntError", "NonFiniteStep", "Report", "diagnose", "restore", "watch"]
+
+# Loaded on first use, so that the client and the web process never import torch or onnx.
+_HOMES = {"diagnose": "api", "watch": "capture", "restore": "capture", "Report": "report"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nanhunt' has no attribute {name!r}")
+    return getattr(import_module(f"nanhunt.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Job folders, the Celery task, and the confined child process that runs a job."""
