@@ -1,0 +1,35 @@
+"""`nanhunt example`, `nanhunt explain` and `nanhunt schema`."""
+
+import json
+import shlex
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from nanhunt.report import Report
+
+
+def example(args: Namespace) -> None:
+    from nanhunt import examples
+
+    if args.name is None:
+        width = max(len(entry.name) for entry in examples.EXAMPLES)
+        print("\n".join(f"{entry.name:{width}}  {entry.title}" for entry in examples.EXAMPLES))
+        return
+    chosen = examples.find(args.name)
+    folder = args.out or Path(chosen.name)
+    folder.mkdir(parents=True, exist_ok=True)
+    files = examples.build(chosen.name, folder)
+    flags = [word for name, value in chosen.options.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+    print(f"{chosen.title}\n{chosen.blurb}\n", file=sys.stderr)
+    print(shlex.join(["nanhunt", "diagnose", *map(str, files), *flags]))
+
+
+def explain(args: Namespace) -> None:
+    from nanhunt import rules
+
+    print("\n".join(rules.codes()) if args.code is None else rules.explain(args.code))
+
+
+def schema(_args: Namespace) -> None:
+    print(json.dumps(Report.model_json_schema(), indent=2))
