@@ -1,14 +1,111 @@
 """The report as one HTML file that works offline."""
 
-from html import escape
+import base64
+import hashlib
+import re
+from collections import Counter
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from functools import cache
+from pathlib import Path
+from textwrap import dedent
+from urllib.parse import quote
 
-from nanhunt.render.job_summary import markdown
-from nanhunt.report import Report
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
+from markupsafe import Markup, escape
+
+from nanhunt.render import charts, wording
+from nanhunt.report import Report, Source
+
+_ASSETS = Path(__file__).with_name("assets")
+_MOST_CELLS = 128
+_MOST_TOKENS_TO_COMPARE = 600  # the comparison is quadratic
 
 
 def html(report: Report) -> str:
-    return f'<!doctype html><meta charset="utf-8"><title>nanhunt</title><pre>{escape(markdown(report))}</pre>'
+    """Its links to the repaired files are relative: they work wherever those files lie beside it."""
+    return _render(report, beside_files=True)
 
 
 def notebook_html(report: Report) -> str:
-    return f'<iframe sandbox style="width:100%;height:40rem;border:0" srcdoc="{escape(html(report))}"></iframe>'
+    """The same page in a frame, which keeps its styles and scripts apart from the notebook's."""
+    page = escape(_render(report, beside_files=False))
+    style = "width:100%;height:46rem;border:0;resize:vertical"
+    return f'<iframe title="nanhunt report" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
+
+
+def _render(report: Report, beside_files: bool) -> str:
+    failed_step = report.culprits[0].evidence.step if report.culprits else None
+    page = _template().render(
+        report=report,
+        run=report.run,
+        beside_files=beside_files,
+        magnitudes=charts.magnitudes(report.profile),
+        history=charts.history(report.history, failed_step),
+    )
+    return wording.printable(page)
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=FileSystemLoader(_ASSETS),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"default": vars, "separators": (",", ":")}
+    environment.filters.update(prose=_prose, file_url=lambda name: f"./{quote(wording.printable(name), safe='')}")
+    script = _read("uplot/uPlot.iife.min.js", "charts.js", "report.js")
+    environment.globals.update(
+        wording=wording,
+        distribution=charts.distribution,
+        source_lines=_source_lines,
+        changes=_changes,
+        cells=_cells,
+        style=_read("uplot/uPlot.min.css", "report.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    return environment.get_template("report.html.j2")
+
+
+def _read(*names: str) -> Markup:
+    return Markup("\n".join((_ASSETS / name).read_text(encoding="utf-8") for name in names))
+
+
+def _prose(text: str) -> Markup:
+    """Escaped text, with `this` set as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+
+
+def _source_lines(source: Source) -> list[tuple[int, str]]:
+    if source.context and source.context_start is not None:
+        return list(enumerate(dedent("\n".join(source.context)).split("\n"), source.context_start))
+    return [(source.line, source.code)] if source.code else []
+
+
+def _changes(text: str, other: str) -> Markup:
+    """`text` with what `other` lacks marked. Where the two have little in common, marks would only be noise."""
+    tokens, other_tokens = (re.findall(r"[\w.]+|\s+|.", side) for side in (text, other))
+    matcher = SequenceMatcher(None, tokens, other_tokens, autojunk=False)
+    if len(tokens) + len(other_tokens) > _MOST_TOKENS_TO_COMPARE or matcher.ratio() < 0.4:
+        return escape(text)
+    spans = [(change, "".join(tokens[start:end])) for change, start, end, _, _ in matcher.get_opcodes() if start < end]
+    return Markup().join(span if change == "equal" else Markup("<mark>%s</mark>") % span for change, span in spans)
+
+
+@dataclass(frozen=True)
+class _Cell:
+    first: int
+    last: int
+    failing: int
+
+
+def _cells(rows: list[int], batch_size: int | None) -> list[_Cell]:
+    """The batch as a strip. In a large batch, a cell stands for several rows."""
+    size = max(batch_size or 0, max(rows) + 1)
+    width = max(-(-size // _MOST_CELLS), 1)
+    failing = Counter(row // width for row in rows)
+    return [_Cell(first, min(first + width, size) - 1, failing[first // width]) for first in range(0, size, width)]

@@ -17,6 +17,7 @@ PHASES = {
     "backward": "backward pass",
     "optimizer": "optimizer step",
 }
+ROLES = {"cause": "cause", "birth": "born here", "carrier": "passed on", "symptom": "symptom"}
 KINDS = {
     "exact": "The same mathematics, computed safely.",
     "precision": "The same formula, in a wider type.",
@@ -97,6 +98,13 @@ def rows(culprit: Culprit, run: Run) -> str:
         return ""
     text = listed(culprit.rows) + (f" (of {run.batch_size:,}, from 0)" if run.batch_size else "")
     return f"{text}; ids {listed(culprit.sample_ids)}" if culprit.sample_ids else text
+
+
+def failing_samples(culprit: Culprit, run: Run) -> str:
+    """Such as '2 of 8 samples fail: rows 2, 5'."""
+    failing = culprit.rows or []
+    share = f"{len(failing):,} of {run.batch_size:,} samples" if run.batch_size else counted(len(failing), "sample")
+    return f"{share} {'fails: row' if len(failing) == 1 else 'fail: rows'} {listed(failing)}"
 
 
 def tensor_type(values: Values) -> str:
@@ -192,6 +200,13 @@ def outcome(report: Report) -> str:
         return "No repair of the whole run was verified."
     changes = [name for name, _ in repaired_files(report.repair)] + [repaired_options(report.repair)]
     return f"Runs clean with {', '.join(filter(None, changes))}."
+
+
+def setting(run: Run) -> list[str]:
+    """The format, and the options that most shape a verdict, where they were chosen."""
+    chosen = {name: run.options.get(name) for name in ("precision", "loss", "optimizer", "compare")}
+    named = [f"{name} {value}" for name, value in chosen.items() if value not in (None, "auto", "model")]
+    return [part for part in (run.format, *named, run.device) if part]
 
 
 def effort(run: Run) -> str:

@@ -1,0 +1,14 @@
+if (window.frameElement) document.documentElement.classList.add("framed");
+
+for (const button of document.querySelectorAll("button.copy")) {
+  button.addEventListener("click", () => {
+    // navigator.clipboard does not exist over plain HTTP, which is how many teams reach their own node.
+    getSelection().selectAllChildren(button.parentElement.querySelector("pre"));
+    const copied = document.execCommand("copy");
+    if (copied) getSelection().removeAllRanges();
+    button.textContent = copied ? "Copied" : "Press Ctrl+C";
+    setTimeout(() => (button.textContent = "Copy"), 2000);
+  });
+}
+
+document.querySelectorAll(".chart").forEach(mountChart);
