@@ -1,0 +1,49 @@
+"""Fit an entry's shape to its input, where only one reading makes sense."""
+
+import math
+from collections.abc import Iterator
+
+from nanhunt.batch.entries import Entry
+from nanhunt.batch.model import InputSpec
+from nanhunt.errors import BadInput
+from nanhunt.upload.wording import quoted
+
+Shape = tuple[int, ...]
+
+
+def fitted_shape(entry: Entry, spec: InputSpec) -> Shape:
+    shape, wanted = entry.values.shape, spec.shape
+    if wanted is None:
+        return shape
+    for candidate in _readings(entry, wanted):
+        if _fits(candidate, wanted):
+            return candidate
+    remedy = "Check that this is the right entry, with its axes in the model's order."
+    if shape and wanted and _fits(shape[1:], wanted[1:]):
+        remedy = f"The model's batch size is fixed: give it {wanted[0]}, or export it with a dynamic first dimension."
+    sizes = ", ".join("any" if size is None else str(size) for size in wanted)
+    raise BadInput(
+        f"{quoted(entry.name)} has shape {list(shape)}, but the input {quoted(spec.name)} takes shape [{sizes}].",
+        remedy,
+    )
+
+
+def _readings(entry: Entry, wanted: tuple[int | None, ...]) -> Iterator[Shape]:
+    shape = entry.values.shape
+    yield shape
+    if entry.values.size == 1 and not wanted:
+        yield ()
+    if entry.columns is not None:  # a table has two axes, whatever it stands for
+        rows, width = len(entry.values), len(entry.columns)
+        if width == 1:
+            yield from ((rows,), (rows, 1), (1, rows))
+        if rows == 1:
+            yield (width,)
+        sample = tuple(size or 0 for size in wanted[1:])
+        if math.prod(sample) == width:
+            yield (rows, *sample)
+    yield (1, *shape)
+
+
+def _fits(shape: Shape, wanted: tuple[int | None, ...]) -> bool:
+    return len(shape) == len(wanted) and all(want in (None, size) for size, want in zip(shape, wanted, strict=True))

@@ -1,0 +1,89 @@
+"""From the paths that a person gave to one model and its batch files."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
+
+from nanhunt.errors import BadInput
+from nanhunt.upload import kinds
+from nanhunt.upload.archive import Unpacker
+from nanhunt.upload.external import gather_external_data
+from nanhunt.upload.kinds import BATCH_FORMATS, MODEL_FORMATS, Kind, ModelFormat, Unusable
+from nanhunt.upload.limits import MAX_ZIP_DEPTH
+from nanhunt.upload.sniff import identify
+from nanhunt.upload.weights import no_model
+from nanhunt.upload.wording import listed, shown
+
+# Inside a zip, notes and scripts often have a line that looks like a row of numbers.
+_TABLE_SUFFIXES = ("", ".csv", ".tsv", ".txt", ".dat")
+
+
+@dataclass(frozen=True)
+class Upload:
+    model: Path
+    format: ModelFormat
+    batches: tuple[Path, ...]  # none for a tape, which holds its own
+
+
+@contextmanager
+def open_upload(paths: Sequence[Path]) -> Iterator[Upload]:
+    """Sort the files by content, or raise BadInput. What had to be unpacked lasts until the block ends."""
+    given = [Path(path).absolute() for path in paths]
+    with TemporaryDirectory(prefix="nanhunt-") as scratch:
+        files: dict[Path, Kind] = {}
+        for path in given:
+            kind = identify(path)
+            files |= _unpack(path, Unpacker(path), scratch, depth=1) if kind == "zip" else {path: kind}
+        yield _sort(files, given, scratch)
+
+
+def _unpack(path: Path, unpacker: Unpacker, scratch: str, depth: int) -> dict[Path, Kind]:
+    if depth > MAX_ZIP_DEPTH:
+        raise BadInput(f"{shown(path.name)} is nested deeper than the limit of {MAX_ZIP_DEPTH} zips.", "Use one zip.")
+    files: dict[Path, Kind] = {}
+    for member in unpacker.unpack(path, Path(mkdtemp(dir=scratch))):
+        kind = identify(member)
+        if kind == "csv" and member.suffix.lower() not in _TABLE_SUFFIXES:
+            kind = kinds.PROSE
+        files |= _unpack(member, unpacker, scratch, depth + 1) if kind == "zip" else {member: kind}
+    return files
+
+
+def _sort(files: dict[Path, Kind], given: list[Path], scratch: str) -> Upload:
+    models = [(path, format) for path, kind in files.items() for format in MODEL_FORMATS if kind == format]
+    if len(models) > 1:
+        names = listed(shown(path.name) for path, _ in models)
+        raise BadInput(f"There is more than one model: {names}.", "Give one model at a time, with its batch.")
+    if not models:
+        raise _first_unusable(files, given) or no_model(files)
+    model, format = models[0]
+    del files[model]
+    if format == "onnx":
+        model, data = gather_external_data(model, files, Path(mkdtemp(dir=scratch)))
+        files = {path: kind for path, kind in files.items() if path not in data}
+
+    named = {path: kind for path, kind in files.items() if path in given}
+    if refusal := _first_unusable(named, given):
+        raise refusal
+    if format == "tape":
+        if named:
+            extra = listed(shown(path.name) for path in named)
+            raise BadInput(f"{shown(model.name)} is a capture, which holds its own batch.", f"Leave out {extra}.")
+        return Upload(model, format, ())
+    batches = tuple(path for path, kind in files.items() if kind in BATCH_FORMATS)
+    if not batches:
+        raise _first_unusable(files, given) or BadInput(
+            f"There is no batch to run {shown(model.name)} on.", kinds.SAVE_A_BATCH
+        )
+    return Upload(model, format, batches)
+
+
+def _first_unusable(files: dict[Path, Kind], given: list[Path]) -> BadInput | None:
+    """The refusal of the most telling file. A zip may hold anything else beside what we need."""
+    unusable = [(path, kind) for path, kind in files.items() if isinstance(kind, Unusable)]
+    telling = [(path, kind) for path, kind in unusable if kind not in (kinds.UNKNOWN, kinds.PROSE)]
+    for path, kind in telling + [(path, kind) for path, kind in unusable if path in given]:
+        return kind.refusal(shown(path.name))
+    return None
