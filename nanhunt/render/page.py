@@ -22,24 +22,24 @@ _MOST_CELLS = 128
 _MOST_TOKENS_TO_COMPARE = 600  # the comparison is quadratic
 
 
-def html(report: Report) -> str:
-    """Its links to the repaired files are relative: they work wherever those files lie beside it."""
-    return _render(report, beside_files=True)
+def html(report: Report, files_url: str = "./") -> str:
+    """Its download links start with `files_url`. By default they work wherever the files lie beside the page."""
+    return _render(report, files_url)
 
 
 def notebook_html(report: Report) -> str:
     """The same page in a frame, which keeps its styles and scripts apart from the notebook's."""
-    page = escape(_render(report, beside_files=False))
+    page = escape(_render(report, files_url=None))
     style = "width:100%;height:46rem;border:0;resize:vertical"
     return f'<iframe title="nanhunt report" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
 
 
-def _render(report: Report, beside_files: bool) -> str:
+def _render(report: Report, files_url: str | None) -> str:
     failed_step = report.culprits[0].evidence.step if report.culprits else None
     page = _template().render(
         report=report,
         run=report.run,
-        beside_files=beside_files,
+        files_url=files_url,
         magnitudes=charts.magnitudes(report.profile),
         history=charts.history(report.history, failed_step),
     )
@@ -56,7 +56,7 @@ def _template() -> Template:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"default": vars, "separators": (",", ":")}
-    environment.filters.update(prose=_prose, file_url=lambda name: f"./{quote(wording.printable(name), safe='')}")
+    environment.filters.update(prose=_prose, url_part=lambda name: quote(wording.printable(name), safe=""))
     script = _read("uplot/uPlot.iife.min.js", "charts.js", "report.js")
     environment.globals.update(
         wording=wording,
