@@ -56,7 +56,7 @@ def _template() -> Template:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"default": vars, "separators": (",", ":")}
-    environment.filters.update(prose=_prose, url_part=lambda name: quote(wording.printable(name), safe=""))
+    environment.filters.update(prose=prose, url_part=lambda name: quote(wording.printable(name), safe=""))
     script = _read("uplot/uPlot.iife.min.js", "charts.js", "report.js")
     environment.globals.update(
         wording=wording,
@@ -75,7 +75,7 @@ def _read(*names: str) -> Markup:
     return Markup("\n".join((_ASSETS / name).read_text(encoding="utf-8") for name in names))
 
 
-def _prose(text: str) -> Markup:
+def prose(text: str) -> Markup:
     """Escaped text, with `this` set as code."""
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
