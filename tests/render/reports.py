@@ -129,13 +129,13 @@ def not_reproduced():
     return Report(verdict="not_reproduced", summary="The captured step ran clean here.")
 
 
-def poisoned(value, text=HOSTILE):
-    """A copy with `text` added to every string that an upload could shape."""
+def poisoned(value, change=lambda name: name + HOSTILE):
+    """A copy with `change` made to every string that an upload could shape."""
     if isinstance(value, BaseModel):
         fixed = {"verdict", "phase", "role", "direction", "kind"}
-        return value.model_copy(update={name: poisoned(field, text) for name, field in value if name not in fixed})
+        return value.model_copy(update={name: poisoned(field, change) for name, field in value if name not in fixed})
     if isinstance(value, list):
-        return [poisoned(item, text) for item in value]
+        return [poisoned(item, change) for item in value]
     if isinstance(value, dict):
-        return {poisoned(key, text): poisoned(item, text) for key, item in value.items()}
-    return value + text if isinstance(value, str) else value
+        return {poisoned(key, change): poisoned(item, change) for key, item in value.items()}
+    return change(value) if isinstance(value, str) else value

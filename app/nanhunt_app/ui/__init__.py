@@ -27,13 +27,14 @@ def mount(app: FastAPI, jobs: Jobs, settings: Settings) -> FastAPI:
             return PlainTextResponse(str(refusal), refusal.status)
         return HTMLResponse(render.html(report, files_url=f"{API}/jobs/{job_id}/files/"))
 
+    style, script = ((ASSETS / name).read_text(encoding="utf-8") for name in ("form.css", "form.js"))
     return gr.mount_gradio_app(
         app,
         Form(jobs, settings).blocks,
         path="/",
         theme=THEME,
-        css_paths=ASSETS / "form.css",
-        head=f"<script>{(ASSETS / 'form.js').read_text(encoding='utf-8')}</script>",
+        head=f"<style>{style}</style><script>{script}</script>",  # Gradio would rewrite styles given as `css`
+        i18n=gr.I18n(en={"upload_text.drop_file": "Drop the model and the batch here"}),
         favicon_path=str(ASSETS / "icon.svg"),
         max_file_size=settings.max_upload_mb * MB,
         footer_links=[],

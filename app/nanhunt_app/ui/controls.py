@@ -25,7 +25,7 @@ def shown_values(options: Options) -> dict[str, str]:
 
 def _control(name: str, field: dict[str, Any]) -> Component:
     """Numbers are typed as text, so that `Options` alone judges them, in the same words as everywhere else."""
-    common: dict[str, Any] = {"label": name, "info": _literal(field["description"]), "min_width": 220}
+    common: dict[str, Any] = {"label": name, "info": field["description"], "min_width": 220}
     choices = [choice for variant in field.get("anyOf", [field]) for choice in variant.get("enum", [])]
     if not choices:
         return gr.Textbox(_shown(field["default"]), max_lines=1, interactive=True, **common)
@@ -35,8 +35,3 @@ def _control(name: str, field: dict[str, Any]) -> Component:
 
 def _shown(value: object) -> str:
     return "" if value is None else str(value)
-
-
-def _literal(text: str) -> str:
-    """Gradio reads help as Markdown."""
-    return text.replace("*", "\\*")

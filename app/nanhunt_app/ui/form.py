@@ -1,4 +1,4 @@
-"""The page and what its buttons do. The server keeps no session: the job's id, which is in the URL, is all the state."""
+"""The page and what its buttons do. There is no session: the job's id, which is in the URL, is all the state."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,10 +12,11 @@ from gradio.components import Component
 
 from nanhunt.errors import NanhuntError
 from nanhunt.examples import EXAMPLES
-from nanhunt_app.jobs import Job, Jobs, NoSuchJob
+from nanhunt.options import Options
+from nanhunt_app.jobs import Job, Jobs, NoSuchJob, TooLarge
 from nanhunt_app.ui.controls import option_controls, shown_values
 from nanhunt_app.ui.panels import panel
-from nanhunt_worker.settings import Settings
+from nanhunt_worker.settings import MB, Settings
 
 Values = dict[Component, Any]
 Updates = dict[Block, Any]
@@ -33,27 +34,34 @@ class Form:
             self._connect()
 
     def _lay_out(self) -> None:
+        limit_mb = self.settings.max_upload_mb
         self.job_id = gr.Textbox(visible="hidden")
         self.job_timer, self.history_timer = gr.Timer(0.4, active=False), gr.Timer(3, active=False)
         self.masthead = _html()
         self.intro = _html(panel("intro"), visible=False)
         with gr.Row(visible=False, elem_id="toolbar") as self.toolbar:
-            self.heading = _html(scale=1)
-            self.again = gr.Button("Run again with other options", size="sm", scale=0)
-            self.cancel = gr.Button("Cancel", size="sm", scale=0)
+            self.heading = _html()
+            self.again = gr.Button("Run again with other options", elem_classes="action", scale=0)
+            self.cancel = gr.Button("Cancel", elem_classes="action", scale=0)
         with gr.Row(visible=False) as self.entry:
             with gr.Column(scale=3):
                 self.files = gr.File(label="Model and batch", file_count="multiple", elem_id="files")
+                _html(
+                    panel("refusal", message=str(TooLarge(limit_mb)), job=None),
+                    elem_id="oversize",
+                    js_on_load=f"nanhunt.refuseOversize(element.closest('#oversize'), {limit_mb * MB})",
+                )
                 self.refusal = _html(visible=False)
                 self.options = option_controls()
                 self.diagnose = gr.Button("Diagnose", variant="primary")
-            self.recipes = _html(panel("recipes", limit_mb=self.settings.max_upload_mb), scale=2, min_width=320)
+            with gr.Column(scale=2) as self.recipes:
+                _html(panel("recipes", limit_mb=limit_mb))
         self.examples = _html(panel("examples", examples=EXAMPLES), visible=False)
         self.outcome = _html(visible=False)
         self.history = _html()
 
     def _connect(self) -> None:
-        outputs = [block for block in vars(self).values() if isinstance(block, Component | gr.Row)]
+        outputs = [block for block in vars(self).values() if isinstance(block, Component | gr.Row | gr.Column)]
         outputs += self.options.values()
 
         def on(event: Callable[..., Any], handler: Callable[..., Updates], inputs: Any = None) -> None:
@@ -131,8 +139,9 @@ class Form:
         visible |= {self.cancel: live, self.again: not live}
         updates: Updates = {block: gr.update(visible=shown) for block, shown in visible.items()}
         updates |= {self.job_id: job.id if job else "", self.job_timer: gr.Timer(active=live)}
+        options = shown_values(job.options if job else Options())
+        updates |= {control: options[name] for name, control in self.options.items()}
         if job:
-            updates |= {self.options[name]: value for name, value in shown_values(job.options).items()}
             updates[self.heading] = panel("heading", job=job)
             updates[self.outcome]["value"] = panel("outcome", job=job)
             if job.state == "rejected":

@@ -28,6 +28,19 @@ window.nanhunt = {
     new frame.contentWindow.ResizeObserver(() => (frame.style.height = `${body.offsetHeight + 1}px`)).observe(body);
   },
 
+  // Refused here, before any of it is sent, and beside the upload rather than in one of Gradio's toasts.
+  refuseOversize(notice, limit) {
+    const check = (event) => {
+      if (!event.target.closest?.("#files")) return;
+      const { files } = event.dataTransfer ?? event.target;
+      const isOver = [...files].reduce((sum, file) => sum + file.size, 0) > limit;
+      if (!notice.toggleAttribute("data-shown", isOver)) return;
+      event.preventDefault();
+      event.stopPropagation();
+    };
+    for (const type of ["change", "drop"]) addEventListener(type, check, true);
+  },
+
   showInAddressBar(jobId) {
     const url = new URL(location);
     if (jobId) url.searchParams.set("job", jobId);
