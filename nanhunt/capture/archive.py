@@ -1,0 +1,73 @@
+"""A capture on disk: a zip of one JSON manifest and one safetensors file. Reading it runs no code."""
+
+import tempfile
+import zipfile
+import zlib
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from pydantic import ValidationError
+from safetensors import SafetensorError
+
+from nanhunt.capture.format import VERSION, Capture, Manifest
+from nanhunt.errors import BadInput
+
+MANIFEST = "nanhunt-capture.json"
+TENSORS = "tensors.safetensors"
+MAX_MANIFEST_BYTES = 512 * 2**20
+_AGAIN = "Use the zip as nanhunt.watch wrote it."
+_UNREADABLE = (OSError, EOFError, RuntimeError, ValueError, KeyError, zipfile.BadZipFile, zlib.error, SafetensorError)
+
+
+def write_capture(capture: Capture, path: Path) -> None:
+    """The file appears whole or not at all."""
+    tensors = {
+        str(key): tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for key, tensor in capture.tensors.items()
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as scratch:
+        loose, packed = Path(scratch, TENSORS), Path(scratch, "capture")
+        safetensors.torch.save_file(tensors, loose)
+        with zipfile.ZipFile(packed, "w") as archive:
+            archive.writestr(MANIFEST, capture.manifest.model_dump_json(exclude_none=True), zipfile.ZIP_DEFLATED)
+            archive.write(loose, TENSORS)
+        packed.replace(path)
+
+
+def read_capture(path: Path) -> Capture:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            manifest = _parse(_member(archive, MANIFEST, MAX_MANIFEST_BYTES), path)
+            # Weights hardly compress, so a member far larger than its zip is no capture.
+            stored = safetensors.torch.load(_member(archive, TENSORS, 2**26 + 10 * path.stat().st_size))
+        tensors = {key: stored[str(key)].to(dtype=entry.dtype) for key, entry in manifest.tensors.items()}
+    except BadInput:
+        raise
+    except (*_UNREADABLE, TypeError) as error:
+        raise BadInput(f"{path.name} is not a readable capture: {error!s:.200}.", _AGAIN) from None
+    return Capture(manifest, tensors)
+
+
+def _member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
+    size = archive.getinfo(name).file_size
+    if size > limit:
+        raise ValueError(f"{name} unpacks to {size:,} bytes, over the limit of {limit:,}")
+    with archive.open(name) as member:
+        return member.read(size)
+
+
+def _parse(text: bytes, path: Path) -> Manifest:
+    try:
+        return Manifest.model_validate_json(text)
+    except ValidationError as error:
+        faults = error.errors()
+    for fault in faults:
+        if fault["loc"] == ("version",):
+            raise BadInput(
+                f"{path.name} is a capture of version {fault['input']!r:.20}, and this nanhunt reads {VERSION}.",
+                "Install the release of nanhunt that wrote it, or a later one.",
+            )
+    where = ".".join(map(str, faults[0]["loc"])) or MANIFEST
+    raise BadInput(f"{path.name} is a damaged capture, at {where:.100}: {faults[0]['msg']:.200}.", _AGAIN)

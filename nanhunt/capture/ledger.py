@@ -1,0 +1,91 @@
+"""The ids of a recording's tensors and source lines, and the tensors that must be stored with it."""
+
+import linecache
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from nanhunt.backends.sources import forget_files, source_at
+from nanhunt.capture.format import Role, Stored
+from nanhunt.capture.intercept import Line
+from nanhunt.capture.memory import storage_of
+from nanhunt.capture.nesting import substitute
+from nanhunt.capture.trees import Ref
+from nanhunt.report import Source
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.entries: dict[int, Stored] = {}
+        self.tensors: dict[int, torch.Tensor] = {}
+        self._ids = count()
+        self._by_identity = WeakIdKeyDictionary()
+        self._by_place: dict[Any, int] = {}
+        self._lines: dict[Line, int] = {}
+
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def bind(self, tensor: torch.Tensor, key: int | None = None) -> int:
+        key = self._by_identity[tensor] = self.new_id() if key is None else key
+        if place := _place(tensor):
+            self._by_place.setdefault(place, key)
+        return key
+
+    def id_of(self, tensor: torch.Tensor) -> int | None:
+        return self._by_identity.get(tensor)
+
+    def id_at_same_place(self, tensor: torch.Tensor) -> int | None:
+        """Autograd and subclasses wrap the same memory in new tensors, without any op."""
+        return self._by_place.get(_place(tensor))
+
+    def store(self, tensor: torch.Tensor, role: Role, name: str, key: int | None = None, **details: Any) -> int:
+        """The tensor is not copied: it must hold its first values again when the capture is written."""
+        key = self.new_id() if key is None else key
+        self.entries[key], self.tensors[key] = Stored(role=role, name=name, **details), tensor.detach()
+        return key
+
+    def adopt(self, tensor: torch.Tensor, role: Role, name: str) -> int:
+        """Store a tensor that the step may use."""
+        known = self.id_of(tensor)
+        return self.bind(tensor, self.store(tensor, role, name)) if known is None else known
+
+    def adopt_state(self, tree: Any, name: str) -> Any:
+        """The tree with references in the place of its tensors and arrays."""
+
+        def refer(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return Ref(self.adopt(value, "state", name))
+            if isinstance(value, np.generic) or value.dtype.kind not in "biufc":
+                return value.tolist()
+            return Ref(self.adopt(torch.from_numpy(value.copy()), "state", name), numpy=True)
+
+        return substitute(tree, (torch.Tensor, np.ndarray, np.generic), refer)
+
+    def line(self, line: Line | None) -> int | None:
+        return None if line is None else self._lines.setdefault(line, len(self._lines))
+
+    def sources(self, started: float) -> list[Source]:
+        """A file that was edited since `started` no longer holds the lines that ran, so it gives no text."""
+        forget_files()
+        return [_source(file, line, started) for file, line in self._lines]
+
+
+def _place(tensor: torch.Tensor) -> Any:
+    storage = storage_of(tensor)
+    return storage and (storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+
+
+def _source(file: str, line: int, started: float) -> Source:
+    path = Path(file)
+    shown = str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file
+    with suppress(OSError):  # a notebook's cells are in linecache alone
+        if path.stat().st_mtime > started:
+            return Source(file=shown, line=line)
+    linecache.checkcache(file)
+    return source_at(file, line, linecache.getline(file, line) or None).model_copy(update={"file": shown})

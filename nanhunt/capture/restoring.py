@@ -1,0 +1,85 @@
+"""Put a captured step's state back into the user's own model, so that they can try their fix on it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from nanhunt.capture.archive import read_capture
+from nanhunt.capture.format import Capture, SavedOptimizer
+from nanhunt.capture.nesting import substitute
+from nanhunt.capture.state import Models, Optimizers, RandomState, Trainee, weights_of
+from nanhunt.capture.trees import Ref
+from nanhunt.errors import BadInput
+
+_SAME_MODEL = "Pass the models and optimizers that were watched, in the same order."
+
+
+def restore(
+    path: str | Path, model: Models, optimizer: Optimizers | None = None, scaler: torch.amp.GradScaler | None = None
+) -> Any:
+    """Load the weights, buffers, optimizer state and random state from before the captured step; return its batch.
+
+    The optimizer keeps the settings that your code gives it, such as a new `eps`. The batch is on the model's device.
+    """
+    capture = read_capture(Path(path))
+    manifest, trainee = capture.manifest, Trainee(model, optimizer)
+    weights = trainee.weights()
+    targets = weights | trainee.buffers()
+    values = capture.named("weight") | capture.named("buffer")
+    _check_fit(weights, targets, values)
+    if optimizer is not None and len(trainee.optimizers) != len(manifest.optimizers):
+        raise BadInput(
+            f"The capture holds {len(manifest.optimizers)} optimizers, not {len(trainee.optimizers)}.", _SAME_MODEL
+        )
+
+    with torch.no_grad():
+        for name in targets.keys() & values.keys():
+            targets[name].copy_(values[name])
+    for weight in weights.values():
+        weight.grad = None
+    names = {weight: name for name, weight in weights.items()}
+    for each, saved in zip(trainee.optimizers, manifest.optimizers, strict=False):
+        load_state(each, saved, capture, names)
+        _follow_schedule(each, materialise(saved.groups, capture))
+    if scaler is not None and manifest.scaler:
+        scaler.load_state_dict(manifest.scaler)
+    if manifest.random:
+        RandomState(**materialise(manifest.random, capture)).restore()
+    device = next((weight.device for weight in weights.values()), None)
+    return substitute(materialise(manifest.batch, capture), torch.Tensor, lambda tensor: tensor.to(device))
+
+
+def materialise(tree: Any, capture: Capture) -> Any:
+    def value(ref: Ref) -> Any:
+        tensor = capture.tensors[ref.id].clone()
+        return tensor.numpy() if ref.numpy else tensor
+
+    return substitute(tree, Ref, value)
+
+
+def load_state(optimizer: Optimizer, saved: SavedOptimizer, capture: Capture, names: dict[torch.Tensor, str]) -> None:
+    """Another class of optimizer starts afresh, as it could not read this state."""
+    same_class = saved.kind.rpartition(".")[2] == type(optimizer).__name__
+    numbered = enumerate(names.get(weight) for weight in weights_of(optimizer))
+    state = {
+        index: materialise(saved.state[name], capture) for index, name in numbered if same_class and name in saved.state
+    }
+    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+
+
+def _follow_schedule(optimizer: Optimizer, groups: list[Any]) -> None:
+    """A scheduler had moved the learning rate by some factor. Move the user's present base rate by the same."""
+    for group, saved in zip(optimizer.param_groups, groups, strict=False):
+        if isinstance(saved, dict) and saved.get("initial_lr"):
+            group["lr"] = group.get("initial_lr", group["lr"]) / saved["initial_lr"] * saved["lr"]
+
+
+def _check_fit(weights: dict[str, Any], targets: dict[str, torch.Tensor], values: dict[str, torch.Tensor]) -> None:
+    if missing := [name for name in weights if name not in values]:
+        raise BadInput(f"The capture holds no weight {missing[0]!r} ({len(missing)} are missing in all).", _SAME_MODEL)
+    for name in targets.keys() & values.keys():
+        if targets[name].shape != values[name].shape:
+            shapes = f"{list(targets[name].shape)} in the model and {list(values[name].shape)} in the capture"
+            raise BadInput(f"{name} has the shape {shapes}.", _SAME_MODEL)

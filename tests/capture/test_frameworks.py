@@ -1,0 +1,100 @@
+import lightning
+import pytest
+import torch
+import transformers
+
+import nanhunt
+from nanhunt.capture.archive import read_capture
+from nanhunt.capture.lightning import WatchCallback
+from nanhunt.capture.transformers import watch_trainer
+from tests.capture.situations import Net, assert_same, criterion, make_batch
+
+
+class Regression(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = Net()
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch):
+        loss = criterion(self(batch["x"]), batch)
+        self.log("loss", loss, on_epoch=True)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=1e-2)
+
+
+def fit(gains, callbacks=(), **settings):
+    torch.manual_seed(0)
+    module = Regression()
+    batches = [make_batch(seed, gain) | {"id": torch.arange(8) + 8 * seed} for seed, gain in enumerate(gains)]
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", callbacks=list(callbacks), **quiet, **settings)
+    trainer.fit(module, torch.utils.data.DataLoader(batches, batch_size=None))
+    return module.state_dict()
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5, "precision": "bf16-mixed"}]
+)
+def test_lightning(settings, tmp_path):
+    healthy = fit([1.0] * 4, **settings)
+    assert_same(fit([1.0] * 4, [WatchCallback(tmp_path)], **settings), healthy)
+    assert_same(fit([1.0] * 4 + [0.0], [WatchCallback(tmp_path / "skipped", "skip")], **settings), healthy)
+
+    with pytest.raises(nanhunt.NonFiniteStep) as failure:
+        fit([1.0, 1.0, 1.0, 0.0], [WatchCallback(tmp_path, ids=lambda batch: batch["id"])], **settings)
+
+    manifest = read_capture(failure.value.path).manifest
+    assert manifest.step == 3 and manifest.sample_ids[0] == "24"
+    assert not torch._C._len_torch_function_stack()
+
+
+class LogOfSoftmaxTrainer(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        sharpness = inputs.pop("sharpness")
+        logits = model(**inputs).logits * sharpness[:, None, None]
+        return -torch.log(torch.softmax(logits, -1)).mean()
+
+
+def train(folder, sharp=(), on_failure=None):
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=16, n_layer=2, n_head=2)
+    model = transformers.GPT2LMHeadModel(config)
+    data = [{"input_ids": torch.randint(32, (8,)), "sharpness": 1e5 if row in sharp else 1.0} for row in range(24)]
+    arguments = transformers.TrainingArguments(
+        folder / "run",
+        per_device_train_batch_size=4,
+        gradient_accumulation_steps=2,
+        gradient_checkpointing=True,
+        num_train_epochs=1,
+        train_sampling_strategy="sequential",
+        remove_unused_columns=False,
+        save_strategy="no",
+        use_cpu=True,
+        disable_tqdm=True,
+    )
+    trainer = LogOfSoftmaxTrainer(model, arguments, train_dataset=data)
+    callback = on_failure and watch_trainer(trainer, folder / "captures", on_failure)
+    trainer.train()
+    return model.state_dict(), callback
+
+
+def test_transformers_trainer(tmp_path):
+    assert_same(train(tmp_path, on_failure="raise")[0], train(tmp_path)[0])
+
+    weights, callback = train(tmp_path, sharp={9, 22}, on_failure="skip")
+    assert all(weight.isfinite().all() for weight in weights.values())
+    assert [read_capture(path).manifest.step for path in callback.watch.captures] == [1, 2]
+
+    with pytest.raises(nanhunt.NonFiniteStep) as failure:
+        train(tmp_path, sharp={14}, on_failure="raise")
+    assert not read_capture(failure.value.path).manifest.notes[1:]
