@@ -85,28 +85,32 @@ class Assignment:
         required = [spec for spec in unbound if spec.required]
         free = [entry for entry in self._free() if entry.is_numeric]
         # Where names have worked, a stray entry is more likely an extra than an optional input.
-        open_specs = required if self._bound else unbound
-        for candidates in self._selections(free):
+        open_specs = required if self._bound else self._without_gaps(unbound)
+        for candidates in filter(None, self._selections(free)):
             for units in ([[entry] for entry in candidates], _by_container(candidates)):
-                if (units or not required) and self._fits(open_specs, units):
+                if self._fits(open_specs, units):
                     self._bind_units(open_specs, units)
                     return
-            if len(required) == 1 and required[0].group and candidates:
-                self._bind_whole(required[0], free if not candidates[0].is_positional else candidates)
+            if len(required) == 1 and required[0].group:
+                self._bind_whole(required[0], candidates if candidates[0].is_positional else free)
                 return
-        if required:
-            raise self._refusal(required, free)
+        if required or (free and open_specs):
+            raise self._refusal(required or open_specs, free)
+
+    def _without_gaps(self, specs: list[InputSpec]) -> list[InputSpec]:
+        """A None in a tuple leaves no entry, but keeps the place of an optional input."""
+        places = {entry.name.partition(".")[0] for entry in self._entries}
+        if not all(map(str.isdecimal, places)) or "0" not in places:
+            return specs
+        return [spec for index, spec in enumerate(specs) if spec.required or str(index) in places]
 
     def _selections(self, free: list[Entry]) -> Iterator[list[Entry]]:
-        """Ways to leave out the entries that are evidently no inputs, the likeliest first."""
+        """The entries that may be the inputs, the likeliest choice first."""
         unlabelled = [entry for entry in free if parts(entry.name)[-1] not in (*LABEL_NAMES, "y")]
-        owes_target = self._options.needs_target and self.target is None
-        for entries in (unlabelled, free):
-            arrays = [entry for entry in entries if entry.values.ndim or entry.is_positional]
-            numbered = [entry for entry in entries if re.fullmatch(r"(inputs?|args)[._]\d+", entry.name)]
-            for selection in (arrays, entries, numbered):
-                keeps_all = len(selection) == len(free) or (selection is arrays and len(entries) == len(free))
-                yield selection[:-1] if owes_target and keeps_all else selection
+        if self._options.needs_target and self.target is None and unlabelled == free:
+            yield from (selection[:-1] for selection in _without_extras(free))  # as in (x, y)
+        yield from _without_extras(unlabelled)
+        yield from _without_extras(free)
 
     @staticmethod
     def _fits(specs: list[InputSpec], units: list[list[Entry]]) -> bool:
@@ -137,21 +141,28 @@ class Assignment:
         takes = listed(quoted(spec.name) + ("" if spec.required else " (optional)") for spec in self._specs)
         facts = f"The model takes {takes}; the batch holds {self._contents()}."
         for spec in missing:
-            if not spec.group and len(nested_under(spec.name, free)) > 1:
+            pieces = nested_under(spec.name, free).values()
+            if not spec.group and len(pieces) > 1 and all(piece.is_positional for piece in pieces):
                 return BadInput(
-                    f"The input {quoted(spec.name)} is one array, but the batch has several, or rows of unequal length. {facts}",
+                    f"{quoted(spec.name)} is a list of arrays or of unequal rows, where one array is needed. {facts}",
                     "Pad the rows to one length, and stack them.",
                 )
-        if len(free) <= len(missing):
-            reserved = f" One entry is the target of loss={self._options.loss}." if self._options.needs_target else ""
-            return BadInput(f"The batch is missing an entry for {wanted}. {facts}{reserved}", "Add it under that name.")
-        return BadInput(
-            f"It is ambiguous which entry goes to {wanted}. {facts}",
-            "Rename the entries after the inputs, or name the one that holds the labels with the option target.",
-        )
+        if len(free) > len(missing):
+            return BadInput(
+                f"It is ambiguous which entry goes to {wanted}. {facts}",
+                "Rename the entries after the inputs, or name the one that holds the labels with the option target.",
+            )
+        reserved = f" {quoted(self.target.name)} is the target." if self.target else ""
+        return BadInput(f"The batch is missing an entry for {wanted}. {facts}{reserved}", "Add it under that name.")
 
     def _contents(self) -> str:
         return listed(f"{quoted(e.name)} {list(e.values.shape) if e.is_numeric else '(text)'}" for e in self._entries)
+
+
+def _without_extras(entries: list[Entry]) -> Iterator[list[Entry]]:
+    yield [entry for entry in entries if entry.values.ndim or entry.is_positional]  # less the step and the like
+    yield entries
+    yield [entry for entry in entries if re.fullmatch(r"(inputs?|args)[._]\d+", entry.name)]  # less the outputs
 
 
 def _by_container(entries: list[Entry]) -> list[list[Entry]]:

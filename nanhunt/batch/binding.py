@@ -37,22 +37,20 @@ def bind(entries: Entries, signature: Signature, options: Options) -> Batch:
     if inputs and not any(values.size for values in inputs.values()):
         raise BadInput("The batch is empty: its entries hold no values.", "Save the batch that fails.")
 
-    batch = Batch(
-        inputs,
-        entry_names={name: entry.name for name, _, entry in bound},
-        decisions=tuple(decisions),
-        whole_numbers=tuple(
-            name
-            for name, spec, entry in bound
-            if spec.dtype is None and not entry.typed and entry.values.dtype.kind == "i"
-        ),
-    )
+    whole_numbers = tuple(name for name, spec, entry in bound if spec.dtype is None and _is_written_whole(entry))
+    decisions += [f"Read the whole numbers of {quoted(name)} as int64." for name in whole_numbers]
+    entry_names = {name: entry.name for name, _, entry in bound}
+    batch = Batch(inputs, entry_names=entry_names, decisions=tuple(decisions), whole_numbers=whole_numbers)
     for name, spec, entry in bound:
         batch = batch.with_dtype([name], _dtype_for(entry, spec, signature, options))
     if assignment.target is None:
         return batch
     is_one_sample = bool(bound) and all(inputs[name].shape == (1, *entry.values.shape) for name, _, entry in bound)
     return _with_target(batch, assignment.target, is_one_sample)
+
+
+def _is_written_whole(entry: Entry) -> bool:
+    return not entry.typed and entry.values.dtype.kind == "i"
 
 
 def _dtype_for(entry: Entry, spec: InputSpec, signature: Signature, options: Options) -> np.dtype[Any]:

@@ -16,6 +16,8 @@ def cast(values: Array, to: DTypeLike, label: str) -> Array:
     if values.dtype == dtype:
         return values
     if dtype.kind in "OUS":
+        if values.dtype.kind not in "OUS":
+            raise BadInput(f"{label} holds numbers, where text is needed.", "Give it strings, in an npz file.")
         return values.astype(object)
     if is_borrowed(values.dtype):
         values = values.astype(np.float32)

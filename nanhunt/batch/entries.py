@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,13 +21,18 @@ _SCALARS = (int, float, str, type(None), np.number, np.bool_)
 _MAX_ITEMS = MAX_TEXT_BYTES // 2  # as many as the largest JSON file can hold
 
 
+class Column(NamedTuple):
+    heading: str  # "" where there is none
+    is_whole: bool  # written as integers
+
+
 @dataclass(frozen=True, eq=False)
 class Entry:
     name: str  # dotted where it was nested
     values: Array  # text has dtype object
     stem: str | None = None  # of the file, if this is all that the file holds
     typed: bool = True  # False for numbers from text or Python lists, which have no dtype of their own
-    columns: tuple[str, ...] | None = None  # a table's headings; "" where there is none
+    columns: tuple[Column, ...] = ()  # if it is, or comes from, a table
 
     @property
     def is_numeric(self) -> bool:
@@ -98,6 +103,8 @@ class _Flattener:
         if isinstance(value, np.ndarray | np.generic) or hasattr(value, "__array__"):
             array = np.asarray(value)
             self._charge(array.nbytes)
+            if array.dtype.type is np.longdouble:  # no model takes it
+                return array.astype(np.float64)
             return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
         return None
 

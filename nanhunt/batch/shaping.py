@@ -33,7 +33,7 @@ def _readings(entry: Entry, wanted: tuple[int | None, ...]) -> Iterator[Shape]:
     yield shape
     if entry.values.size == 1 and not wanted:
         yield ()
-    if entry.columns is not None:  # a table has two axes, whatever it stands for
+    if entry.columns:  # a table has two axes, whatever it stands for
         rows, width = len(entry.values), len(entry.columns)
         if width == 1:
             yield from ((rows,), (rows, 1), (1, rows))

@@ -14,7 +14,7 @@ from nanhunt.upload.limits import MAX_GRAPH_DEPTH, in_units
 from nanhunt.upload.wording import damaged, parsing, quoted, shown
 
 _SAVE_BESIDE = "Save it with onnx.save(model, 'model.onnx', save_as_external_data=True, location='model.onnx.data')."
-_EXTERNAL_DATA_FIELD = 13
+_EXTERNAL_DATA_FIELD, _IS_EXTERNAL = 13, (14, 1)  # in a TensorProto: external_data, and data_location = EXTERNAL
 _WITHOUT_TENSORS = frozenset({"ValueInfoProto", "TypeProto", "StringStringEntryProto"})  # skipped, for speed
 
 
@@ -64,7 +64,7 @@ def _external_tensors(name: str, data: wire.Buffer, span: slice, message: Any, d
     if depth > MAX_GRAPH_DEPTH:
         raise BadInput(f"{name} nests graphs deeper than protobuf's limit.", "Export it with fewer nested branches.")
     if message.name == "TensorProto":
-        if any(number == _EXTERNAL_DATA_FIELD for number, _ in wire.fields(data, span)):
+        if any(field[0] == _EXTERNAL_DATA_FIELD or field == _IS_EXTERNAL for field in wire.fields(data, span)):
             yield span
         return
     schema = message.fields_by_number

@@ -13,6 +13,7 @@ MAX_BATCH_BYTES = 4 << 30
 MAX_TEXT_BYTES = 128 << 20
 MAX_ENTRIES = 10_000
 MAX_NESTING = 32
+MAX_PICKLE_INSTRUCTIONS = 5_000_000
 
 
 def check_batch_size(what: str, size: int) -> None:

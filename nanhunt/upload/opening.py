@@ -13,11 +13,13 @@ from nanhunt.upload.external import gather_external_data
 from nanhunt.upload.kinds import BATCH_FORMATS, MODEL_FORMATS, Kind, ModelFormat, Unusable
 from nanhunt.upload.limits import MAX_ZIP_DEPTH
 from nanhunt.upload.sniff import identify
-from nanhunt.upload.weights import no_model
+from nanhunt.upload.weights import holds_weights, no_model
 from nanhunt.upload.wording import listed, shown
 
-# Inside a zip, notes and scripts often have a line that looks like a row of numbers.
-_TABLE_SUFFIXES = ("", ".csv", ".tsv", ".txt", ".dat")
+# A zip may hold a whole project. Only there do suffixes count, to tell data from notes, scripts and pictures.
+_TEXT_DATA_SUFFIXES = ("", ".csv", ".tsv", ".txt", ".dat", ".json", ".jsonl", ".ndjson")
+_BINARY_SUFFIXES = (".onnx", ".pt", ".pth", ".pt2", ".npy", ".npz", ".safetensors", ".pb")
+_BYSTANDERS = (kinds.UNKNOWN, kinds.PROSE, kinds.EMPTY, kinds.PICTURE, kinds.WEB_PAGE)
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def _unpack(path: Path, unpacker: Unpacker, scratch: str, depth: int) -> dict[Pa
     files: dict[Path, Kind] = {}
     for member in unpacker.unpack(path, Path(mkdtemp(dir=scratch))):
         kind = identify(member)
-        if kind == "csv" and member.suffix.lower() not in _TABLE_SUFFIXES:
+        if kind in ("csv", "json") and member.suffix.lower() not in _TEXT_DATA_SUFFIXES:
             kind = kinds.PROSE
         files |= _unpack(member, unpacker, scratch, depth + 1) if kind == "zip" else {member: kind}
     return files
@@ -72,7 +74,7 @@ def _sort(files: dict[Path, Kind], given: list[Path], scratch: str) -> Upload:
             extra = listed(shown(path.name) for path in named)
             raise BadInput(f"{shown(model.name)} is a capture, which holds its own batch.", f"Leave out {extra}.")
         return Upload(model, format, ())
-    batches = tuple(path for path, kind in files.items() if kind in BATCH_FORMATS)
+    batches = (*named, *_packed_batches({path: kind for path, kind in files.items() if path not in named}))
     if not batches:
         raise _first_unusable(files, given) or BadInput(
             f"There is no batch to run {shown(model.name)} on.", kinds.SAVE_A_BATCH
@@ -80,10 +82,25 @@ def _sort(files: dict[Path, Kind], given: list[Path], scratch: str) -> Upload:
     return Upload(model, format, batches)
 
 
+def _packed_batches(files: dict[Path, Kind]) -> tuple[Path, ...]:
+    """The batch files of a zip, without the checkpoints, configurations and logs that lie beside them."""
+    batches = [path for path, kind in files.items() if kind in BATCH_FORMATS]
+    if len(batches) > 1:
+        batches = [path for path in batches if not holds_weights(path, files[path])]
+    if any(files[path] in ("npz", "pt", "safetensors") for path in batches):
+        batches = [path for path in batches if files[path] not in ("csv", "json")]
+    return tuple(batches)
+
+
 def _first_unusable(files: dict[Path, Kind], given: list[Path]) -> BadInput | None:
-    """The refusal of the most telling file. A zip may hold anything else beside what we need."""
-    unusable = [(path, kind) for path, kind in files.items() if isinstance(kind, Unusable)]
-    telling = [(path, kind) for path, kind in unusable if kind not in (kinds.UNKNOWN, kinds.PROSE)]
-    for path, kind in telling + [(path, kind) for path, kind in unusable if path in given]:
-        return kind.refusal(shown(path.name))
-    return None
+    """The refusal of the most telling file. Unknown bytes come last: they may be a damaged model's external data."""
+    suspects = [
+        (path, kind)
+        for path, kind in files.items()
+        if isinstance(kind, Unusable)
+        and (path in given or kind not in _BYSTANDERS or path.suffix.lower() in _BINARY_SUFFIXES)
+    ]
+    if not suspects:
+        return None
+    path, kind = min(suspects, key=lambda suspect: suspect[1] == kinds.UNKNOWN)
+    return kind.refusal(shown(path.name))

@@ -1,12 +1,15 @@
 """Look inside a torch.save file without loading it."""
 
+import io
 import pickletools
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
+from nanhunt.errors import BadInput
 from nanhunt.upload.archive import open_member
+from nanhunt.upload.limits import MAX_PICKLE_INSTRUCTIONS, MAX_TEXT_BYTES
 
 _LEGACY_PICKLES = 4  # a magic number, a version and facts about the system come before the object
 
@@ -20,7 +23,12 @@ class PickleContents:
 
 def scan_torch_file(name: str, file: IO[bytes]) -> PickleContents:
     callables, strings, protocol = set(), set(), 0
-    for opcode, argument in _instructions(name, file):
+    for count, (opcode, argument) in enumerate(_instructions(name, file)):
+        if count == MAX_PICKLE_INSTRUCTIONS:
+            raise BadInput(
+                f"{name} holds more than the limit of {MAX_PICKLE_INSTRUCTIONS:,} Python values.",
+                "Turn long lists into tensors.",
+            )
         if opcode in ("GLOBAL", "INST"):
             callables.add(str(argument).replace(" ", "."))
         elif opcode == "PROTO" and isinstance(argument, int):
@@ -34,8 +42,9 @@ def _instructions(name: str, file: IO[bytes]) -> Iterator[tuple[str, object]]:
     is_zip = file.read(2) == b"PK"
     file.seek(0)
     if not is_zip:
+        head = io.BytesIO(file.read(MAX_TEXT_BYTES))  # a read from the file itself allocates any declared length
         for _ in range(_LEGACY_PICKLES):
-            yield from _opcodes(file)
+            yield from _opcodes(head)
         return
     with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():

@@ -13,7 +13,8 @@ from nanhunt.upload.kinds import Kind
 from nanhunt.upload.wording import shown
 
 _CAPTURE_MANIFEST = "nanhunt-capture.json"
-_HEAD_BYTES = 1 << 16
+_HEAD_BYTES = 1 << 20  # room for the headings of a wide table
+_MAX_TOP_FIELDS = 1 << 16
 
 _SIGNATURES: tuple[tuple[bytes, Kind], ...] = (
     (rb"\x93NUMPY", "npy"),
@@ -45,7 +46,7 @@ _FOREIGN_MEMBERS: tuple[tuple[str, Kind], ...] = (
     (r"\[Content_Types\]\.xml|META-INF/manifest\.xml", kinds.SPREADSHEET),
 )
 _PYTORCH_MARK = r"[^/]+/(\.data/)?version"
-_NUMBER_CELL = rb"(?im)(^|[,;|\t\r])[ \"']*[-+]?(\.?\d[\d.,e+\- ]*|nan|inf(inity)?|true|false)[ \"']*([,;|\t\r]|$)"
+_NUMBER_CELL = rb"(?im)(^|[,;|\t\r])[ \"']*+([-+]?(\.?\d[\d.e+-]*+|nan|inf(inity)?|true|false)[ \"']*+)++([,;|\t\r]|$)"
 
 
 def identify(path: Path) -> Kind:
@@ -98,6 +99,8 @@ def _text_kind(head: bytes) -> Kind | None:
         return kinds.WEB_PAGE
     if re.match(rb"\{|\[\s*([\[\]{\"\d-]|NaN|Infinity|null|true|false)", text):
         return "json"
+    if re.match(rb"(//|/\*|```).*+\s*+[{\[]", text):  # so that the reader can say where it stops being JSON
+        return "json"
     return "csv" if re.search(_NUMBER_CELL, text) else kinds.PROSE
 
 
@@ -108,7 +111,7 @@ def _protobuf_kind(path: Path) -> Kind:
     with wire.mapped(path) as data:
         opens_as_model = re.match(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", data[:3])
         try:
-            for number, value in islice(wire.fields(data, slice(0, len(data))), _HEAD_BYTES):
+            for number, value in islice(wire.fields(data, slice(0, len(data))), _MAX_TOP_FIELDS):
                 if isinstance(value, slice):
                     messages.add(number)
                 else:

@@ -1,4 +1,4 @@
-"""Explain an upload with no model in it. Most often, weights were saved without the graph."""
+"""Recognise weights that were saved without their graph, the commonest reason for an upload to have no model."""
 
 import re
 from collections.abc import Mapping
@@ -6,11 +6,11 @@ from pathlib import Path
 
 from nanhunt.errors import BadInput
 from nanhunt.upload.kinds import SAVE_A_MODEL, Kind
-from nanhunt.upload.pickles import scan_torch_file
+from nanhunt.upload.pickles import PickleContents, scan_torch_file
 from nanhunt.upload.wording import listed, parsing, quoted, shown
 
-_WEIGHT_NAME = r"(.*[._])?(weight|bias|running_mean|state_dict)(_\w+)?"
-_TENSOR_PARTS = r"torch\._\w+\.\w+|torch\.\w+|torch\.storage\.\w+|collections\.\w+|numpy\..+|_codecs\.encode"
+_WEIGHT_NAME = r"\.(weight|bias|running_mean)(_\w+)?\b|state_dict"
+_BATCH_PARTS = r"(torch|collections|numpy|_codecs|transformers|tokenizers)\..+"
 _HEADER_BYTES = 1 << 16
 
 
@@ -25,20 +25,25 @@ def no_model(files: Mapping[Path, Kind]) -> BadInput:
     )
 
 
-def _describe(path: Path, kind: Kind) -> str | None:
-    name = shown(path.name)
-    only_weights = "is a state_dict or checkpoint: it holds only weights, and no graph to run"
+def holds_weights(path: Path, kind: Kind) -> bool:
     if kind == "safetensors":
         with path.open("rb") as file:
-            return only_weights if re.search(rb'[."](weight|bias)"', file.read(_HEADER_BYTES)) else None
-    if kind != "pt":
-        return None
-    with parsing(name, "a torch.save file"), path.open("rb") as file:
-        contents = scan_torch_file(name, file)
-    if "_modules" in contents.strings:
+            header = file.read(min(int.from_bytes(file.read(8), "little"), _HEADER_BYTES))
+        return bool(re.search(_WEIGHT_NAME, header.decode(errors="replace")))
+    return kind == "pt" and any(re.search(_WEIGHT_NAME, string) for string in _scan(path).strings)
+
+
+def _describe(path: Path, kind: Kind) -> str | None:
+    contents = _scan(path) if kind == "pt" else None
+    if contents and "_modules" in contents.strings:
         return "is a pickled nn.Module, from torch.save(model): loading it would run code, and need the model's source"
-    if any(re.fullmatch(_WEIGHT_NAME, string) for string in contents.strings if len(string) < 200):
-        return only_weights
-    if foreign := sorted(each for each in contents.callables if not re.fullmatch(_TENSOR_PARTS, each)):
+    if holds_weights(path, kind):
+        return "is a state_dict or checkpoint: it holds only weights, and no graph to run"
+    if contents and (foreign := sorted(each for each in contents.callables if not re.fullmatch(_BATCH_PARTS, each))):
         return f"holds a pickled Python object ({quoted(foreign[0])}), not a model with a graph"
     return None
+
+
+def _scan(path: Path) -> PickleContents:
+    with parsing(shown(path.name), "a torch.save file"), path.open("rb") as file:
+        return scan_torch_file(shown(path.name), file)

@@ -23,17 +23,22 @@ _GROUPED = {
 
 def parse(cell: str, mark: Mark) -> int | float | None:
     """The value of a cell if `mark` is its decimal mark, or None if it is then no number."""
-    text = cell if cell.isascii() else cell.translate(_TYPOGRAPHY)
+    if mark == "." and (plain := _plain(cell)) is not None:
+        return plain
+    text = cell.translate(_TYPOGRAPHY)
     if grouped := _GROUPED[mark].fullmatch(text):
         text = text.replace(grouped[1], "")
+    plain = _plain(text.replace(mark, ".")) if mark == "." or "." not in text else None
+    return _WORDS.get(text.lower()) if plain is None else plain
+
+
+def _plain(text: str) -> int | float | None:
     if "_" in text:  # Python alone reads 1_0 as ten
         return None
-    if mark == "." or "." not in text:
-        try:
-            return int(text) if text.lstrip("+-").isdecimal() and len(text) < 19 else float(text.replace(mark, "."))
-        except ValueError:
-            pass
-    return _WORDS.get(text.lower())
+    try:
+        return int(text) if text.lstrip("+-").isdecimal() and len(text) < 19 else float(text)
+    except ValueError:
+        return None
 
 
 def is_number(cell: str) -> bool:

@@ -5,13 +5,13 @@ import io
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from nanhunt.batch.entries import Entries, Entry
+from nanhunt.batch.entries import Column, Entries, Entry
 from nanhunt.batch.readers.numerals import Mark, is_number, parse
 from nanhunt.batch.readers.text import read_text
 from nanhunt.errors import BadInput
@@ -20,6 +20,8 @@ from nanhunt.upload.wording import listed, quoted
 _DELIMITERS = "\t;,| "  # on a tie, the earlier
 _SAMPLE_ROWS = 50
 _INDEX_HEADINGS = ("", "unnamed: 0")  # as pandas and R write them
+_SUMMARY = re.compile(r"(?i)((grand |sub)?totals?|sum|mean|average):?")
+_AMOUNT = re.compile(r"[-+−(]?[$€£]?[.,]?\d[\d.,]*\s?[-%)$€£]?")  # meant as a number, so refused and not left out
 
 
 class _Row(NamedTuple):
@@ -37,12 +39,16 @@ def read_csv(path: Path, name: str) -> Entries:
     table.drop_empty_rows()
     table.take_headings()
     table.check_widths()
+    table.refuse_totals()
     table.drop_columns_without_values()
     return Entries((table.to_entry(),), tuple(table.decisions))
 
 
 def _rows(text: str, delimiter: str, limit: int | None = None) -> list[_Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    lines = io.StringIO(text, newline="")
+    reader = csv.reader(
+        map(str.strip, lines) if delimiter == " " else lines, delimiter=delimiter, skipinitialspace=True
+    )
     return [_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in islice(filter(None, reader), limit)]
 
 
@@ -69,38 +75,74 @@ class _Table:
     def drop_empty_rows(self) -> None:
         # pandas writes a row of NaN just as a spreadsheet writes an empty one, so this is worth a sentence.
         if unclear := [str(row.line) for row in self.rows if not any(row.cells)]:
-            self.decisions.append(f"Skipped the rows of {self.name} whose cells are all empty: line {listed(unclear)}.")
+            self.decisions.append(
+                f"Skipped the empty rows of {self.name} (line {listed(unclear)}); write nan in those that are samples."
+            )
         self.rows = [row for row in self.rows if any(row.cells)]
 
     def take_headings(self) -> None:
-        """Titles and comments come first, then perhaps a row of headings, then the samples."""
-        widths = Counter(_filled(row.cells) for row in self.rows if any(map(is_number, row.cells)))
-        if not widths:
-            raise BadInput(f"{self.name} holds no rows of numbers.", "Give one row of numbers for each sample.")
-        typical = next(
-            row for row in reversed(self.rows) if _filled(row.cells) == max(widths, key=lambda w: (widths[w], w))
-        )
+        """Titles and comments come first, then perhaps headings and units, then the samples."""
+        typical = self._typical_row()
         start = next(index for index, row in enumerate(self.rows) if row is typical or _is_like(row, typical))
         above, self.rows = self.rows[:start], self.rows[start:]
         if self._is_numbered_heading():
             above.append(self.rows.pop(0))
-            self.decisions.append(f"Read line {above[-1].line} of {self.name} as column numbers, not as a sample.")
-        width = len(self.rows[0].cells)
-        if above and _filled(above[-1].cells) >= max(_filled(typical.cells) - 1, min(width, 2)):
-            cells = above.pop().cells
-            cells[0] = cells[0].lstrip("# ")  # as numpy.savetxt writes it
-            self.headings = [""] * (_filled(typical.cells) - len(cells)) + cells  # R gives its index no heading
+            self.decisions.append(f"Read line {above[-1].line} of {self.name} as headings, not as a sample.")
+        width = _filled(typical.cells)
+        if wide := [row for row in above if self._spans(row, width)]:
+            # Units repeat or leave gaps, and come second; a title over one column comes first.
+            row = wide[-1] if width == 1 else max(wide, key=lambda row: len(set(row.cells[:width]) - {""}))
+            above.remove(row)
+            headings = [row.cells[0].lstrip("# "), *row.cells[1:]]  # numpy.savetxt writes them as a comment
+            self.headings = [""] * (width - len(headings)) + headings  # R gives its index no heading
+        elif above:
+            self._refuse_split_decimals(above[-1])
         if above:
             lines = listed(str(row.line) for row in above)
-            self.decisions.append(f"Skipped the text above the table in {self.name}: line {lines}.")
+            self.decisions.append(f"Skipped the text above the table in {self.name} (line {lines}).")
+
+    def _spans(self, row: _Row, width: int) -> bool:
+        """True if the row heads every column, or all but the last, or all but an index as R writes it."""
+        if _filled(row.cells) >= width:
+            return True
+        if _filled(row.cells) < max(width - 1, 2) or not row.cells[0]:
+            return False
+        first_column = [each.cells[0] for each in self.rows]
+        is_index = first_column == [str(number + 1) for number in range(len(self.rows))] or _is_text(first_column)
+        return len(row.cells) >= width or is_index
+
+    def _typical_row(self) -> _Row:
+        """The last row of numbers that has the commonest width."""
+        numeric = [row for row in self.rows if any(map(is_number, row.cells))]
+        if not numeric:
+            raise BadInput(f"{self.name} holds no rows of numbers.", "Give one row of numbers for each sample.")
+        widths = Counter(_filled(row.cells) for row in numeric)
+        commonest = max(widths, key=lambda width: (widths[width], width))
+        return next(row for row in reversed(numeric) if _filled(row.cells) == commonest)
 
     def _is_numbered_heading(self) -> bool:
         """pandas heads unnamed columns 0, 1, 2, and writes every float with a fraction."""
         first, *rest = (row.cells for row in self.rows)
         has_index = first[0] == ""
-        if not rest or first[has_index:] != [str(number) for number in range(len(first) - has_index)]:
+        numbered = list(takewhile(is_number, first[has_index:]))
+        if not (rest and numbered) or numbered != [str(number) for number in range(len(numbered))]:
             return False
-        return has_index or (len(first) > 1 and not any(cell.lstrip("-").isdecimal() for row in rest for cell in row))
+        named = list(zip(first, rest[0], strict=False))[has_index + len(numbered) :]
+        if any(is_number(heading) for heading, _ in named):
+            return False
+        if has_index or any(heading and is_number(below) for heading, below in named):
+            return len(numbered) > 1 or has_index
+        return len(numbered) > 1 and not any(cell.lstrip("-").isdecimal() for row in rest for cell in row)
+
+    def _refuse_split_decimals(self, above: _Row) -> None:
+        """Under a single heading, 0,5 may be one number or two."""
+        lines = [",".join(row.cells) for row in self.rows]
+        if self.delimiter == "," and len(above.cells) == 1 and all(re.fullmatch(r"-?\d+,\d+", line) for line in lines):
+            raise BadInput(
+                f"Line {self.rows[0].line} of {self.name} has {quoted(lines[0])}, "
+                "which is ambiguous under one heading: it may be one number or two.",
+                "Write decimal points, or give each column a heading.",
+            )
 
     def check_widths(self) -> None:
         width = max(_filled(self.headings), *(_filled(row.cells) for row in self.rows))
@@ -116,23 +158,29 @@ class _Table:
             del row.cells[width:]
         self.headings = (self.headings + [""] * width)[:width]
 
+    def refuse_totals(self) -> None:
+        *rest, last = self.rows
+        for index, cell in enumerate(last.cells):
+            if _SUMMARY.fullmatch(cell) and not any(_SUMMARY.fullmatch(row.cells[index]) for row in rest):
+                raise BadInput(
+                    f"Line {last.line} of {self.name} has {quoted(cell)}, so it seems to be a summary, not a sample.",
+                    "Remove that line, or rename it if it is a sample.",
+                )
+
     def drop_columns_without_values(self) -> None:
         """Margins, the index, and columns of text."""
-        kept, dropped = [], []
+        kept, dropped, is_headed = [], [], any(self.headings)
         for index, heading in enumerate(self.headings):
             cells = [row.cells[index] for row in self.rows]
-            if not heading and not any(cells):
+            if not heading and not any(cells) and (is_headed or not kept):
                 continue
-            is_index = index == 0 and any(self.headings) and heading.lower() in _INDEX_HEADINGS
-            is_text = any(cells) and not any(
-                re.match(r"[-+−(]?[$€£]?[.,]?\d+([.,]\d+)*\s?[%)$€£]?$", c) or is_number(c) for c in cells
-            )
-            if is_index or is_text:
+            is_index = is_headed and not kept and not dropped and heading.lower() in _INDEX_HEADINGS
+            if is_index or _is_text(cells):
                 dropped.append(quoted(heading) if heading else f"column {index + 1}")
             else:
                 kept.append(index)
         if dropped:
-            self.decisions.append(f"Left out the index and text columns of {self.name}: {listed(dropped)}.")
+            self.decisions.append(f"Left out {listed(dropped)} of {self.name}: an index or text.")
         self.headings = [self.headings[index] for index in kept]
         self.rows = [_Row(row.line, [row.cells[index] for index in kept]) for row in self.rows]
 
@@ -147,10 +195,14 @@ class _Table:
                     "Write plain numbers with one kind of decimal mark, and remove notes and totals.",
                 )
         if holed := [str(row.line) for row in self.rows if "" in row.cells]:
-            self.decisions.append(f"Read the empty cells of {self.name} as NaN: line {listed(holed)}.")
+            self.decisions.append(f"Read the empty cells of {self.name} as NaN (line {listed(holed)}).")
         if mark == ",":
             self.decisions.append(f"Read the commas in {self.name} as decimal marks.")
-        return Entry("", np.array(values), typed=False, columns=tuple(self.headings))
+        columns = tuple(
+            Column(heading, all(isinstance(numbers[index], int) for numbers in values))
+            for index, heading in enumerate(self.headings)
+        )
+        return Entry("", np.array(values), typed=False, columns=columns)
 
     def _decimal_mark(self) -> Mark:
         """The first cell that can be read only one way decides. 1,234 and 1.234 can be read both ways."""
@@ -167,7 +219,8 @@ class _Table:
             return "."
         line, cell = doubtful
         mark: Mark = "," if "," in cell else "."
-        if (mark == ",") != (self.delimiter == ";" and len(self.headings) > 1 or mark == "," and self.delimiter == ";"):
+        expects_commas = self.delimiter == ";" and len(self.headings) > 1
+        if (mark == ",") != expects_commas:
             raise BadInput(
                 f"Line {line} of {self.name} has {quoted(cell)}, which is ambiguous: "
                 f"it may mean {parse(cell, '.')} or {parse(cell, ',')}.",
@@ -183,6 +236,15 @@ def _filled(cells: list[str]) -> int:
 
 def _is_like(row: _Row, typical: _Row) -> bool:
     """True for a sample, even a faulty one, and false for a title or for headings."""
+    opens_with_text = bool(row.cells[0]) and not is_number(row.cells[0])
+    is_short = _filled(row.cells) < _filled(typical.cells)
+    if opens_with_text and is_short and (is_number(typical.cells[0]) or len(row.cells) < len(typical.cells)):
+        return False  # such as "Exported, 2024"
     cells = [cell for cell, other in zip(row.cells, typical.cells, strict=False) if cell and is_number(other)]
-    is_titled = bool(row.cells[0]) and not is_number(row.cells[0]) and _filled(row.cells) < _filled(typical.cells)
-    return not is_titled and 2 * sum(map(is_number, cells)) >= max(len(cells), 1)
+    return 2 * sum(map(is_number, cells)) >= max(len(cells), 1)
+
+
+def _is_text(cells: list[str]) -> bool:
+    """True if there are words, and nothing that was meant as a number."""
+    has_digits = any(re.search(r"\d", cell) and (is_number(cell) or _AMOUNT.fullmatch(cell)) for cell in cells)
+    return not has_digits and not all(is_number(cell) for cell in cells if cell)
