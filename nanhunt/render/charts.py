@@ -51,11 +51,7 @@ def magnitudes(profile: Profile | None) -> list[Chart]:
             continue
         axis = log_axis([*values, profile.largest, profile.smallest])
         lines = [
-            Line(
-                "repaired" if repaired else "as uploaded",
-                "repaired" if repaired else "plain",
-                [(x, axis.height(value), f"{number(value)} · {label}") for x, value, label in ops],
-            )
+            Line("repaired" if repaired else "as uploaded", "repaired" if repaired else "plain", _points(axis, ops))
             for repaired, ops in runs
             if ops
         ]
@@ -76,9 +72,8 @@ def history(records: Sequence[StepRecord], failed_step: int | None) -> list[Char
         finite = [value for value in values if math.isfinite(value)]
         spans_decades = bool(finite) and min(finite) >= 0 and max(finite) > 100 * min(finite)
         axis = log_axis(values) if spans_decades else linear_axis(values)
-        points = [(x, axis.height(value), f"{number(value)} · {label}") for x, value, label in steps]
         marks: list[Tick] = [] if failed_step is None else [(failed_step, "failed")]
-        line = Line(title.lower(), "plain", points)
+        line = Line(title.lower(), "plain", _points(axis, steps))
         charts.append(Chart(title, "step", [line], axis.ticks, marks=marks, non_finite_at=_band(values)))
     return charts
 
@@ -140,6 +135,10 @@ def _thinned(points: list[tuple[int, float, str]]) -> list[tuple[int, float, str
     stride = (max(xs) - min(xs)) // _MOST_POINTS + 1
     by_badness = sorted(points, key=lambda point: abs(point[1]) if math.isfinite(point[1]) else math.inf)
     return sorted({point[0] // stride: point for point in by_badness}.values(), key=lambda point: point[0])
+
+
+def _points(axis: Axis, values: list[tuple[int, float, str]]) -> list[tuple[float, float, str]]:
+    return [(x, axis.height(value), f"{number(value)} · {label}") for x, value, label in values]
 
 
 def _band(values: Sequence[float]) -> float | None:

@@ -34,7 +34,7 @@ def mount(app: FastAPI, jobs: Jobs, settings: Settings) -> FastAPI:
         path="/",
         theme=THEME,
         head=f"<style>{style}</style><script>{script}</script>",  # Gradio would rewrite styles given as `css`
-        i18n=gr.I18n(en={"upload_text.drop_file": "Drop the model and the batch here"}),
+        i18n=gr.I18n(en={"upload_text.drop_file": "Drop the model and the batch here", "common.upload": "Add files"}),
         favicon_path=str(ASSETS / "icon.svg"),
         max_file_size=settings.max_upload_mb * MB,
         footer_links=[],

@@ -31,14 +31,11 @@ window.nanhunt = {
   // Refused here, before any of it is sent, and beside the upload rather than in one of Gradio's toasts.
   refuseOversize(notice, limit) {
     const check = (event) => {
-      if (!event.target.closest?.("#files")) return;
-      const { files } = event.dataTransfer ?? event.target;
-      const isOver = [...files].reduce((sum, file) => sum + file.size, 0) > limit;
-      if (!notice.toggleAttribute("data-shown", isOver)) return;
-      event.preventDefault();
-      event.stopPropagation();
+      if (!event.target.files) return;
+      const isOver = [...event.target.files].reduce((sum, file) => sum + file.size, 0) > limit;
+      if (notice.toggleAttribute("data-shown", isOver)) event.stopPropagation();
     };
-    for (const type of ["change", "drop"]) addEventListener(type, check, true);
+    addEventListener("change", check, true);
   },
 
   showInAddressBar(jobId) {
@@ -52,3 +49,15 @@ window.nanhunt = {
 };
 
 addEventListener("popstate", () => location.reload());
+
+// Gradio takes a drop only while its list is empty, but people drop the model first and the batch after it.
+function takeDrop(event) {
+  const input = document.querySelector("#files input[type=file]");
+  if (!input || !event.dataTransfer.types.includes("Files")) return;
+  event.preventDefault();
+  event.stopPropagation();
+  if (event.type !== "drop") return;
+  input.files = event.dataTransfer.files;
+  input.dispatchEvent(new Event("change", { bubbles: true }));
+}
+for (const type of ["dragover", "drop"]) addEventListener(type, takeDrop, true);
