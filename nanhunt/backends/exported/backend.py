@@ -1,0 +1,137 @@
+"""Opens, runs and saves an ExportedProgram."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+
+from nanhunt import dtypes
+from nanhunt.backends.exported.writer import rewritten
+from nanhunt.backends.failures import raise_if_out_of_memory, short_message
+from nanhunt.backends.pytorch.arrays import dtype_name
+from nanhunt.backends.pytorch.backend import TorchBackend
+from nanhunt.backends.pytorch.fx_graph import read_graph
+from nanhunt.backends.pytorch.fx_interpreter import Interpreter
+from nanhunt.backends.pytorch.tracer import Tracer
+from nanhunt.backends.pytorch.weights import Weights
+from nanhunt.batch.model import InputSpec, Signature
+from nanhunt.errors import BadInput
+from nanhunt.graph.edits import EditError
+from nanhunt.graph.model import Graph
+from nanhunt.options import Options
+
+
+class ExportedBackend(TorchBackend):
+    format = "torch.export"
+
+    def __init__(self, path: Path, options: Options) -> None:
+        super().__init__(options)
+        self.program = program = _load(path)
+        self.specs = program.graph_signature.input_specs
+        self.state: dict[str, Any] = {**program.state_dict, **program.constants}
+        for each in self.state.values():
+            if isinstance(each, torch.Tensor):
+                each.data = each.data.to(self.device)
+        held = {
+            spec.target: spec.kind for spec in self.specs if spec.target and torch.is_tensor(self.state[spec.target])
+        }
+        self.weights = Weights(
+            {name: self.state[name] for name, kind in held.items() if kind == InputKind.PARAMETER},
+            {name: self.state[name] for name, kind in held.items() if kind != InputKind.PARAMETER},
+        )
+        constants = {
+            spec.arg.name: self.state[str(spec.target)] for spec in self.specs if spec.kind == InputKind.CONSTANT_TENSOR
+        }
+        graph = read_graph(
+            program.graph_module, {name: each.item() for name, each in constants.items() if each.ndim == 0}
+        )
+        kinds = [spec.kind for spec in program.graph_signature.output_specs]
+        if graph.first_output and OutputKind.USER_OUTPUT in kinds:
+            graph = replace(graph, first_output=(graph.first_output[0], f"arg0.{kinds.index(OutputKind.USER_OUTPUT)}"))
+        self.graph = graph
+        float_dtype = self.weights.float_dtype
+        self.signature = Signature(tuple(self._inputs()), np.dtype(float_dtype) if float_dtype else None)
+
+    def forward(
+        self, graph: Graph, inputs: dict[str, torch.Tensor], tracer: Tracer, autocast: torch.dtype | None
+    ) -> Any:
+        arguments = [self._argument(spec, inputs) for spec in self.specs]
+        results = Interpreter(graph, tracer, self.device, autocast).run(*arguments)
+        outputs = []
+        for spec, result in zip(self.program.graph_signature.output_specs, results, strict=True):
+            if spec.kind == OutputKind.BUFFER_MUTATION:
+                buffer = self.state[str(spec.target)]
+                buffer.data = result.detach()
+                tracer.alias(buffer, result)
+            elif spec.kind in (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT):
+                outputs.append(result)
+        return outputs
+
+    def save(self, graph: Graph, folder: Path) -> list[Path]:
+        path = folder / "model.fixed.pt2"
+        with self.weights.replaced(graph.tensors), rewritten(self.program, graph), _quiet():
+            torch.export.save(self.program, path)
+        return [path]
+
+    def reopen(self, path: Path) -> "ExportedBackend":
+        try:
+            reopened = ExportedBackend(path, self.options)
+            with _quiet():
+                reopened.program.module()
+        except BadInput as error:
+            raise EditError(error.cause) from error
+        return reopened
+
+    def _argument(self, spec: Any, inputs: dict[str, torch.Tensor]) -> Any:
+        if spec.kind != InputKind.USER_INPUT:
+            return self.state.get(spec.target)
+        if isinstance(spec.arg, ConstantArgument):
+            return spec.arg.value
+        given = inputs[spec.arg.name]
+        return given if type(spec.arg).__name__ == "TensorArgument" else given.item()
+
+    def _inputs(self) -> Iterator[InputSpec]:
+        examples = {node.name: node.meta.get("val") for node in self.program.graph.nodes if node.op == "placeholder"}
+        for spec in self.specs:
+            if spec.kind == InputKind.USER_INPUT and not isinstance(spec.arg, ConstantArgument):
+                example = examples[spec.arg.name]
+                if not isinstance(example, torch.Tensor):
+                    yield InputSpec(spec.arg.name, np.dtype("int64"), ())
+                    continue
+                shape = tuple(size if isinstance(size, int) else None for size in example.shape)
+                # A cast to a narrower type is the run's business, so that the shadow still sees the whole values.
+                recast = self.options.precision != "model" and dtype_name(example.dtype) in dtypes.HALVES
+                yield InputSpec(spec.arg.name, np.dtype("float32" if recast else dtype_name(example.dtype)), shape)
+
+
+def _load(path: Path) -> ExportedProgram:
+    try:
+        with _quiet(), path.open("rb") as file:  # given a path, torch insists on the suffix
+            return torch.export.load(file)
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        raise BadInput(
+            f"{path.name} does not load in PyTorch {torch.__version__}: {short_message(error)}",
+            "If it is not damaged, export it again with this version, on the CPU and without custom ops.",
+        ) from error
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """torch.export logs a traceback before it raises, and warns about its own deprecations."""
+    logger = logging.getLogger("torch.export")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,139 @@
+"""Opens, runs and saves an ONNX model."""
+
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+from nanhunt import dtypes
+from nanhunt.backends.failures import raise_if_out_of_memory, short_message
+from nanhunt.backends.interface import Backend
+from nanhunt.backends.onnx import compare, loader, precision
+from nanhunt.backends.onnx.handover import block_lists
+from nanhunt.backends.onnx.kernels import CPU, Kernels, Provider, new_session
+from nanhunt.backends.onnx.lowering import nodes_for
+from nanhunt.backends.onnx.reader import read_graph
+from nanhunt.backends.onnx.schemas import opset_of, type_name
+from nanhunt.backends.onnx.stepper import Stepper
+from nanhunt.backends.onnx.writer import write_model
+from nanhunt.batch.model import Array, Batch, InputSpec, Signature
+from nanhunt.errors import BadInput
+from nanhunt.graph.edits import EditError, Widen
+from nanhunt.graph.model import Graph, Site
+from nanhunt.options import Options
+from nanhunt.trace import Probe, Reading, Trace
+
+_CUDA = "CUDAExecutionProvider"
+_FOR_TRAINING = {
+    "loss": "none",
+    "optimizer": None,
+    "lr": None,
+    "eps": None,
+    "steps": 1,
+    "loss_scale": 1.0,
+    "mode": None,
+}
+
+
+class OnnxBackend(Backend):
+    format = "ONNX"
+    may_widen_outputs = False  # their types are part of the signature
+
+    def __init__(self, path: Path, options: Options) -> None:
+        if options.precision in dtypes.OF_AUTOCAST:
+            raise BadInput(
+                f"precision={options.precision} is PyTorch's autocast, which ONNX lacks.", "Use fp16 or bf16."
+            )
+        self.provider, self.device = _choose_provider(options.device)
+        self.second_provider = _second_provider(options.compare, self.provider)
+        self.options = options.model_copy(update=_FOR_TRAINING)
+        self.versions = {"onnx": onnx.__version__, "onnxruntime": ort.__version__}
+        asked = options.model_dump(include=set(_FOR_TRAINING), exclude_defaults=True)
+        unused = [name for name, value in asked.items() if value != _FOR_TRAINING[name]]
+        self.not_checked = [
+            "Gradients: ONNX runs forward only." + (f" Not used: {', '.join(unused)}." if unused else "")
+        ]
+
+        self.loaded = loader.load(path)
+        self.proto, self.weights = self.loaded.proto, self.loaded.weights
+        if dtype := dtypes.OF_PRECISION.get(options.precision):
+            self.weights = precision.convert(self.loaded, dtype)
+            self.decisions = [
+                f"The graph was converted to {dtype}, keeping the types of its inputs and outputs. As in ONNX Runtime's "
+                "converter, constants beyond its range became the nearest value that is finite and not 0."
+            ]
+        self.weight_bytes = sum(array.nbytes for array in self.weights.values())
+        self.weight_readings: dict[str, Reading] = {}
+        self.graph = read_graph(self.proto, self.weights)
+        self.signature = Signature(tuple(_input_spec(each) for each in self.proto.graph.input))
+        self.kernels = Kernels(self.proto, self.provider)
+        self._nodes: WeakKeyDictionary[Graph, dict[str, list[onnx.NodeProto]]] = WeakKeyDictionary()
+
+    def run(self, graph: Graph, batch: Batch, options: Options, probe: Probe) -> Trace:
+        self.kernels.forget_random_state()
+        second = self.second_provider if probe.compare else None
+        kernels = Kernels(self.proto, second) if second and second != self.provider else None
+        trace = Stepper(self, graph, probe, options.seed, kernels).run(batch)
+        if second and options.compare != "cpu" and not trace.mismatch and not trace.raised:
+            if any(site.op.startswith("Random") for site in graph.sites):
+                trace.not_checked.append("The optimised session was not compared: the model draws random numbers.")
+            else:
+                trace.mismatch = compare.find_fusion_mismatch(self, graph, batch, trace, second)
+        return trace
+
+    def nodes(self, graph: Graph, site: Site) -> list[onnx.NodeProto]:
+        if site is self.graph.by_id.get(site.id) and site.op != "ConstantOfShape":
+            return [site.native.proto]
+        lowered = self._nodes.setdefault(graph, {})
+        if site.id not in lowered:
+            lowered[site.id] = nodes_for(graph, site, opset_of(self.proto))
+        return lowered[site.id]
+
+    def tensor(self, name: str) -> Array:
+        return self.weights[name]
+
+    def save(self, graph: Graph, folder: Path) -> list[Path]:
+        path = folder / "model.fixed.onnx"
+        return write_model(self.proto, graph, self.weights, self.loaded.from_nodes, path, self.loaded.external)
+
+    def reopen(self, path: Path) -> "OnnxBackend":
+        if "bfloat16" not in self.graph.dtypes.values():  # for which the CPU has few kernels, repaired or not
+            try:
+                new_session(str(path), self.provider, threads=1)
+            except Exception as error:  # ONNX Runtime's errors share no base class
+                raise_if_out_of_memory(error)
+                raise EditError(f"ONNX Runtime does not load it: {short_message(error)}") from error
+        return OnnxBackend(path, self.options.model_copy(update={"precision": "model"}))
+
+    def handover(self, graph: Graph, widening: Widen) -> dict[str, str]:
+        return block_lists(graph, widening)
+
+
+def _input_spec(value: onnx.ValueInfoProto) -> InputSpec:
+    tensor = value.type.tensor_type
+    if not tensor.elem_type:
+        raise BadInput(f"The model's input {value.name} is not a tensor.", "Export it with tensors as its inputs.")
+    shape = tuple(each.dim_value if each.dim_value > 0 else None for each in tensor.shape.dim)
+    return InputSpec(value.name, np.dtype(type_name(tensor.elem_type)), shape if tensor.HasField("shape") else None)
+
+
+def _choose_provider(device: str) -> tuple[Provider, str]:
+    has_cuda = _CUDA in ort.get_available_providers()
+    if device == "cpu" or (device == "auto" and not has_cuda):
+        return CPU, "cpu"
+    if not has_cuda:
+        raise BadInput(f"The device {device} needs onnxruntime-gpu, which is not installed.", "Use device=auto.")
+    index = int(device.partition(":")[2] or 0)
+    return (_CUDA, {"device_id": index}), f"cuda:{index}"
+
+
+def _second_provider(asked: str | None, first: Provider) -> Provider | None:
+    if asked in (None, "cpu", "optimized"):
+        return {None: None, "cpu": CPU, "optimized": first}[asked]
+    if asked not in (installed := ort.get_available_providers()):
+        raise BadInput(
+            f"compare={asked} names a provider that is not installed.", f"Use one of {', '.join(installed)}."
+        )
+    return asked

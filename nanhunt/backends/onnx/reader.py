@@ -1,0 +1,114 @@
+"""A flattened ONNX graph as sites."""
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+from onnx import helper, numpy_helper
+
+from nanhunt import dtypes
+from nanhunt.backends.onnx.loader import subgraphs
+from nanhunt.backends.onnx.meanings import meaning
+from nanhunt.backends.onnx.schemas import TYPE_ATTRIBUTES, input_names, opset_of, type_name
+from nanhunt.backends.sources import from_traceback
+from nanhunt.batch.model import Array
+from nanhunt.graph.expr import Const, Expr, Ref
+from nanhunt.graph.model import Graph, Site
+
+RETURN = "return"
+_SIZES_ONLY = frozenset({"Shape", "Size"})
+
+
+@dataclass(frozen=True)
+class OnnxNode:
+    proto: onnx.NodeProto
+    inputs: tuple[str, ...]  # the operand names, by position; an input that is left out has no operand
+    attributes: Mapping[str, Expr]  # as uploaded, to tell which an edit has changed
+
+
+def read_graph(model: onnx.ModelProto, weights: Mapping[str, Array]) -> Graph:
+    constants = {name: value for name, array in weights.items() if (value := _literal(array)) is not None}
+    parameters: dict[str, tuple[str, ...]] = {}
+    sites = tuple(_sites(model, model.graph, "", constants, parameters))
+    types = {name: array.dtype.name for name, array in weights.items()}
+    return Graph(sites, constants, parameters, (sites[-1].id, "0"), types)
+
+
+def _sites(
+    model: onnx.ModelProto,
+    graph: onnx.GraphProto,
+    scope: str,
+    constants: Mapping[str, Any],
+    parameters: dict[str, tuple[str, ...]],
+) -> Iterator[Site]:
+    parameters[scope] = tuple(each.name for each in graph.input)
+    for node in graph.node:
+        site = _site(node, opset_of(model, node.domain), scope, constants)
+        yield site
+        for body, attribute in zip(site.bodies, subgraphs(node), strict=True):
+            yield from _sites(model, attribute.g, body, constants, parameters)
+    results: dict[str, Expr] = {str(index): Ref(each.name) for index, each in enumerate(graph.output)}
+    yield Site(f"{scope} {RETURN}", RETURN, results, (), scope=scope, plumbing=True, returns=not scope, native=graph)
+
+
+def _site(node: onnx.NodeProto, opset: int, scope: str, constants: Mapping[str, Any]) -> Site:
+    names = input_names(node.op_type, node.domain, opset, len(node.input))
+    given = {name: value for name, value in zip(names, node.input, strict=True) if value}
+    attributes = {each.name: Const(value) for each in node.attribute if (value := _attribute(each)) is not None}
+    literals = {name: constants[value] for name, value in given.items() if value in constants}
+    literals |= {name: each.value for name, each in attributes.items()}
+    bodies = tuple(f"{node.name} {each.name}" for each in subgraphs(node))
+    metadata = {entry.key: entry.value for entry in node.metadata_props}
+    return Site(
+        node.name,
+        node.op_type,
+        {name: Ref(value) for name, value in given.items()} | attributes,
+        tuple(name or f"{node.name} unused {index}" for index, name in enumerate(node.output)),
+        meaning(node.op_type, opset, list(given), literals) if node.domain in ("", "ai.onnx") else None,
+        module=_module(node.name, metadata),
+        name=node.name,
+        source=from_traceback(metadata.get("pkg.torch.onnx.stack_trace", "")),
+        scope=scope,
+        bodies=bodies,
+        plumbing=bool(bodies) or node.op_type in _SIZES_ONLY,
+        native=OnnxNode(node, names, attributes),
+    )
+
+
+def _literal(array: Array) -> Any:
+    if array.dtype.kind in "iu" and array.ndim == 1 and array.size <= 8:
+        return tuple(array.tolist())
+    if array.size == 1 and array.dtype.name in dtypes.FLOATS:
+        return float(array.reshape(()))
+    return array.item() if array.ndim == 0 and array.dtype.kind in "iub" else None
+
+
+def _attribute(attribute: onnx.AttributeProto) -> Any:
+    """The attributes that an edit may want to read or change."""
+    if attribute.type == onnx.AttributeProto.TENSOR:
+        return _literal(numpy_helper.to_array(attribute.t))
+    value = helper.get_attribute_value(attribute)
+    if attribute.name in TYPE_ATTRIBUTES and value and type_name(value) in dtypes.FLOATS:
+        return dtypes.DType(type_name(value))
+    if attribute.type == onnx.AttributeProto.INTS:
+        return tuple(value)
+    return value if isinstance(value, int | float) else None
+
+
+def _module(name: str, metadata: Mapping[str, str]) -> str | None:
+    if scopes := metadata.get("pkg.torch.onnx.name_scopes"):  # the modules from the outside in, then the FX node
+        try:
+            return str(ast.literal_eval(scopes[:10_000])[-2]) or None
+        except (ValueError, SyntaxError, TypeError, LookupError):
+            return None
+    if not name.startswith("/"):
+        return None
+    path: list[str] = []
+    for part in name.split("/")[1:-1]:
+        if path and re.match(rf"{re.escape(path[-1])}\.\d", part):  # the older exporter writes /layers/layers.0/
+            path.pop()
+        path += [part] if part else []
+    return ".".join(path) or None

@@ -1,0 +1,54 @@
+"""What the ONNX standard says about a node's operands."""
+
+from functools import cache
+
+import numpy as np
+import onnx
+from onnx import helper
+
+TYPE_ATTRIBUTES = frozenset({"to", "dtype", "output_dtype"})
+
+
+@cache
+def _schema(op: str, domain: str, version: int) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op, version, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def opset_of(model: onnx.ModelProto, domain: str = "") -> int:
+    return next((each.version for each in model.opset_import if (each.domain or "ai.onnx") == (domain or "ai.onnx")), 1)
+
+
+@cache
+def input_names(op: str, domain: str, version: int, count: int) -> tuple[str, ...]:
+    schema = _schema(op, domain, version)
+    if schema is None or not schema.inputs:
+        return tuple(f"input{index}" for index in range(count))
+    names = [each.name for each in schema.inputs]
+    if schema.inputs[-1].option == onnx.defs.OpSchema.FormalParameterOption.Variadic or count > len(names):
+        last = names.pop()
+        names += [f"{last}.{index}" for index in range(count - len(names))]
+    return tuple(names[:count])
+
+
+@cache
+def accepts(op: str, domain: str, version: int, index: int, dtype: str, output: bool = False) -> bool:
+    """Whether this input, or output, may have the type. An op outside the standard is taken to accept float16."""
+    schema = _schema(op, domain, version)
+    formals = (schema.outputs if output else schema.inputs) if schema else None
+    if not formals:
+        return dtype != "bfloat16" and domain != "ai.onnx.ml"
+    return (
+        f"tensor({onnx.TensorProto.DataType.Name(type_code(dtype)).lower()})"
+        in formals[min(index, len(formals) - 1)].types
+    )
+
+
+def type_code(dtype: str) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+
+def type_name(code: int) -> str:
+    return np.dtype(helper.tensor_dtype_to_np_dtype(code)).name

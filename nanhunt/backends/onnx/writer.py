@@ -1,0 +1,107 @@
+"""Makes an ONNX model of a graph, edited or not."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from nanhunt.backends.onnx.loader import subgraphs
+from nanhunt.backends.onnx.lowering import nodes_for
+from nanhunt.backends.onnx.schemas import opset_of, type_code
+from nanhunt.batch.model import Array
+from nanhunt.graph.model import Graph
+
+MAX_INLINE_BYTES = 1 << 30  # protobuf cannot hold 2 GB, and making it needs copies
+_SMALL_BYTES = 1024  # stays inside the model: shape inference reads such tensors
+_PAGE = 4096
+
+
+def write_model(
+    original: onnx.ModelProto,
+    graph: Graph,
+    weights: Mapping[str, Array],
+    constant_nodes: Mapping[str, str],
+    path: Path,
+    external: bool,
+) -> list[Path]:
+    """The model's file, then its external data if it has any."""
+    model = onnx.ModelProto()
+    model.CopyFrom(original)
+    _fill(model.graph, graph, "", opset_of(original))
+    _keep_output_names(model.graph, original.graph, weights)
+    used = {name: graph.tensors.get(name, array) for name, array in weights.items() if name in graph.users}
+    data = path.with_name(f"{path.name}.data")
+    external = external or sum(array.nbytes for array in used.values()) > MAX_INLINE_BYTES
+    apart = {
+        name: array
+        for name, array in used.items()
+        if external and array.nbytes > _SMALL_BYTES and array.dtype.kind in "fiub" and array.dtype.isbuiltin == 1
+    }
+    if apart:
+        _write_apart(model.graph, apart, data)
+    nodes = []
+    for name, array in used.items():
+        if name in constant_nodes and name not in apart:
+            nodes.append(
+                onnx.helper.make_node(
+                    "Constant", [], [name], constant_nodes[name], value=numpy_helper.from_array(array)
+                )
+            )
+        elif name not in apart:
+            model.graph.initializer.append(numpy_helper.from_array(array, name))
+    for node in reversed(nodes):
+        model.graph.node.insert(0, node)
+    path.write_bytes(model.SerializeToString())
+    return [path, data] if apart else [path]
+
+
+def _fill(proto: onnx.GraphProto, graph: Graph, scope: str, opset: int) -> None:
+    *steps, (end, _) = graph.schedule[scope]
+    proto.ClearField("node")
+    for site, _ in steps:
+        proto.node.extend(nodes_for(graph, site, opset))
+        for body, attribute in zip(site.bodies, subgraphs(proto.node[-1]), strict=True):
+            _fill(attribute.g, graph, body, opset)
+    local = {name for node in proto.node for name in node.output} | {each.name for each in proto.input}
+    for index, (output, (_, value)) in enumerate(zip(proto.output, end.refs(), strict=True)):
+        output.name = value
+        if scope and value not in local:  # a body may not return an outer value directly
+            output.name = f"{scope} result {index}"
+            proto.node.append(onnx.helper.make_node("Identity", [value], [output.name]))
+
+
+def _keep_output_names(proto: onnx.GraphProto, original: onnx.GraphProto, weights: Mapping[str, Array]) -> None:
+    """An edit gives an output a new value, which must take over the name that callers know."""
+    fixed = {each.name for each in proto.input} | weights.keys()
+    moved = {new.name: old.name for new, old in zip(proto.output, original.output, strict=True) if new.name != old.name}
+    renames = {old: f"{old}~before" for old in moved.values() if old not in fixed}
+    kept = {each.name for each in original.output}
+    renames |= {new: old for new, old in moved.items() if new not in fixed and new not in kept}
+    _rename(proto, renames)
+    for output, old in zip(proto.output, original.output, strict=True):
+        if output.name != old.name:
+            proto.node.append(onnx.helper.make_node("Identity", [output.name], [old.name]))
+            output.name = old.name
+
+
+def _rename(proto: onnx.GraphProto, renames: Mapping[str, str]) -> None:
+    for output in proto.output:
+        output.name = renames.get(output.name, output.name)
+    for node in proto.node:
+        node.input[:] = [renames.get(name, name) for name in node.input]
+        node.output[:] = [renames.get(name, name) for name in node.output]
+        for attribute in subgraphs(node):
+            _rename(attribute.g, renames)
+
+
+def _write_apart(proto: onnx.GraphProto, arrays: Mapping[str, Array], path: Path) -> None:
+    with path.open("wb") as file:
+        for name, array in arrays.items():
+            file.write(bytes(-file.tell() % _PAGE))
+            tensor = proto.initializer.add(name=name, dims=array.shape, data_type=type_code(array.dtype.name))
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            for key, value in {"location": path.name, "offset": file.tell(), "length": array.nbytes}.items():
+                tensor.external_data.add(key=key, value=str(value))
+            file.write(np.ascontiguousarray(array).data)

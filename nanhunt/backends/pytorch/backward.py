@@ -1,0 +1,84 @@
+"""Traces a backward pass, with a hook on each autograd node. Each event names the forward event that made the node."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from nanhunt.backends.pytorch.tracer import Tracer, healed, shares_memory, snapshot
+from nanhunt.trace import Event, Reading, Result, Snapshot
+
+SAMPLE = 1 << 15  # elements of each gradient that trials compare
+Gradients = Sequence[torch.Tensor | None]
+
+
+class BackwardTracer:
+    def __init__(self, tracer: Tracer, parameters: Mapping[str, torch.Tensor], keep_gradients: bool) -> None:
+        self.tracer = tracer
+        self.results: list[Result] = []
+        self.samples: dict[str, torch.Tensor] = {}
+        self._names = {parameter._cdata: name for name, parameter in parameters.items()}
+        self._keep_gradients = keep_gradients
+        self._arriving: dict[Any, list[Reading]] = defaultdict(list)
+
+    def run(self, loss: torch.Tensor) -> None:
+        handles, seen, queue = [], {loss.grad_fn}, [loss.grad_fn]
+        for node in queue:
+            if node is None:
+                continue
+            handles.append(node.register_hook(partial(self._leaf if hasattr(node, "variable") else self._node, node)))
+            fresh = {following for following, _ in node.next_functions} - seen
+            seen |= fresh
+            queue += fresh
+        try:
+            loss.backward()
+        finally:
+            for handle in handles:
+                handle.remove()
+
+    def _node(self, node: Any, produced: Gradients, received: Gradients) -> Gradients | None:
+        tracer, arriving = self.tracer, self._arriving.pop(node, [])
+        forward = tracer.forward_event(node)
+        if forward is None:
+            return None
+        operands = {f"grad.{index}": reading for index, reading in enumerate(arriving)}
+        event = tracer.new_event(forward.site, forward.turn, "backward", operands)
+        event.forward = forward
+        heal = (forward.site.id, "backward") in tracer.probe.heal
+        if heal:
+            produced = tuple(None if gradient is None else healed(gradient) for gradient in produced)
+        only = received[0] if len(arriving) == len(received) == 1 else None
+        for gradient, (following, _) in zip(produced, node.next_functions, strict=True):
+            if gradient is not None and following is not None:
+                passed_on = only is not None and gradient.numel() >= only.numel() and shares_memory(gradient, only)
+                reading = tracer.meter.same_as(gradient, arriving[0]) if passed_on else tracer.meter.measure(gradient)
+                reading.producer = event
+                event.outputs.append(reading)
+                self._arriving[following].append(reading)
+        if event.moment in tracer.wanted:
+            self._keep(event, produced, received)
+        return produced if heal else None
+
+    def _keep(self, event: Event, produced: Gradients, received: Gradients) -> None:
+        """A fused op has several nodes. The first to give a non-finite gradient is the one of interest."""
+        gradients = [gradient for gradient in produced if gradient is not None]
+        if event.moment not in self.tracer.kept and not all(gradient.isfinite().all() for gradient in gradients):
+            operands = {f"grad.{index}": snapshot(each) for index, each in enumerate(received) if each is not None}
+            self.tracer.kept[event.moment] = Snapshot(operands, [snapshot(gradient) for gradient in gradients])
+
+    def _leaf(self, node: Any, _: Gradients, __: Gradients) -> None:
+        parameter, arriving = node.variable, self._arriving.pop(node, [])
+        name = self._names.get(parameter._cdata)
+        if name is None or parameter.grad is None:
+            return
+        meter = self.tracer.meter
+        reading = meter.same_as(parameter.grad, arriving[0]) if len(arriving) == 1 else meter.measure(parameter.grad)
+        reading.parts = tuple(arriving)
+        self.results.append(Result("gradient", name, reading))
+        with torch._C._DisableTorchDispatch():
+            flat = parameter.grad.detach().to_dense().reshape(-1)
+            self.samples[name] = flat[:: flat.numel() // SAMPLE | 1].clone()  # an odd stride visits every column
+        if not self._keep_gradients:
+            parameter.grad = None

@@ -1,0 +1,185 @@
+"""One run of a PyTorch model: forward, loss, backward and update, for as many steps as asked."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from nanhunt import dtypes
+from nanhunt.backends.failures import raise_if_out_of_memory, short_message
+from nanhunt.backends.pytorch.arrays import to_array, to_tensor, torch_dtype
+from nanhunt.backends.pytorch.backward import BackwardTracer
+from nanhunt.backends.pytorch.kernels import SecondDevice
+from nanhunt.backends.pytorch.losses import compute_loss
+from nanhunt.backends.pytorch.tracer import Tracer
+from nanhunt.batch.model import Array, Batch
+from nanhunt.errors import BadInput
+from nanhunt.graph.edits import EditError
+from nanhunt.graph.model import Graph, Site
+from nanhunt.options import Options
+from nanhunt.report import Direction, StepRecord
+from nanhunt.trace import TARGET, Origin, Probe, Raised, Reading, Result, Trace
+
+if TYPE_CHECKING:
+    from nanhunt.backends.pytorch.backend import TorchBackend
+
+
+class Steps:
+    """The weights must already be lent in the right type."""
+
+    def __init__(
+        self,
+        backend: TorchBackend,
+        graph: Graph,
+        batch: Batch,
+        options: Options,
+        probe: Probe,
+        casts: dict[torch.dtype, torch.dtype],
+    ) -> None:
+        self.backend, self.graph, self.batch, self.options, self.probe = backend, graph, batch, options, probe
+        self.casts = casts
+        self.weights = backend.weights
+        self.optimizer = backend.make_optimizer(options) if options.optimizer else None
+        self.autocast = None if probe.widen else dtypes.OF_AUTOCAST.get(options.precision)
+        self.second = SecondDevice() if probe.compare else None
+        self.trace = Trace([], [])
+        self.direction: Direction = "forward"
+
+    def run(self) -> Trace:
+        trace = self.trace
+        last = self.options.steps - 1 if self.probe.step is None else self.probe.step
+        for step in range(last + 1):
+            tracer = Tracer(self.graph, self.probe, is_last_step=step == last)
+            trace.step, trace.events, trace.kept, trace.results = step, tracer.events, tracer.kept, []
+            if self.second:
+                self.second.tracer = tracer
+            try:
+                self._step(step, tracer)
+            except (EditError, BadInput):
+                raise
+            except Exception as error:
+                raise_if_out_of_memory(error)
+                tracer.meter.flush()
+                if not tracer.had_enough:
+                    trace.raised = Raised(short_message(error), tracer.current, self.direction)
+            if trace.raised or not all(result.reading.finite for result in trace.results):
+                break
+        else:
+            if self.optimizer and not self.probe.keep:
+                trace.final_loss = self._loss_now()
+        if self.second:
+            trace.mismatch = self.second.mismatch
+            if self.second.skipped:
+                trace.not_checked.append(
+                    f"These kernels could not be compared: {', '.join(sorted(self.second.skipped))}."
+                )
+        return trace
+
+    def _step(self, step: int, tracer: Tracer) -> None:
+        results = self.trace.results
+        self.direction = "forward"
+        before = self.weights.declare(tracer)
+        outputs, loss = self._forward(tracer)
+        if step == 0:
+            kept = [output.detach() for output in outputs]
+            self.trace.read_outputs = lambda: [to_array(output) for output in kept]
+        results += [Result("output", str(index), tracer.read(output)) for index, output in enumerate(outputs)]
+        if loss is not None:
+            results.append(Result("loss", "loss", tracer.read(loss)))
+        buffers = self._written_buffers(tracer, before)
+        tracer.meter.flush()
+        results += [result for result in buffers if before[result.name].finite]
+        record = StepRecord(step=step, lr=self.optimizer.param_groups[0]["lr"] if self.optimizer else None)
+        record.loss = None if loss is None else tracer.read(loss).low
+        record.largest_weight = max((before[name].magnitude for name in self.weights.trainable), default=None)
+        self.trace.history.append(record)
+        if loss is None or not loss.requires_grad or not all(result.reading.finite for result in results):
+            return
+        del outputs
+        gradients = self._backward(tracer, loss, step)
+        if self.optimizer and all(reading.finite for reading in gradients.values()):
+            self._update(tracer, before, gradients, record)
+
+    def _forward(self, tracer: Tracer) -> tuple[list[torch.Tensor], torch.Tensor | None]:
+        inputs = {name: self._tensor(array, name, tracer) for name, array in self.batch.inputs.items()}
+        target = None if self.batch.target is None else self._tensor(self.batch.target, TARGET, tracer)
+        autocast = torch_dtype(self.autocast) if self.autocast else None
+        returned = self.backend.forward(self.graph, inputs, tracer, autocast)
+        outputs = [leaf for leaf in tree_leaves(returned) if isinstance(leaf, torch.Tensor)]
+        return outputs, compute_loss(outputs, target, self.options, tracer)
+
+    def _tensor(self, array: Array, name: str, tracer: Tracer) -> torch.Tensor:
+        tensor = to_tensor(array, self.backend.device)
+        tensor = tensor.to(self.casts.get(tensor.dtype, tensor.dtype))
+        tracer.declare(tensor, Origin("input", name))
+        return tensor
+
+    def _written_buffers(self, tracer: Tracer, before: dict[str, Reading]) -> list[Result]:
+        """BatchNorm writes its statistics without saying so: the last op that was given a buffer answers for it."""
+        buffers = self.backend.current_buffers()
+        if not buffers:
+            return []
+        readers = {id(reading): event for event in tracer.events for reading in event.operands.values()}
+        results = []
+        for name, buffer in buffers.items():
+            if name in before and buffer.is_floating_point():
+                reading = tracer.read(buffer)
+                if reading is before[name] and (event := readers.get(id(reading))):
+                    reading = tracer.meter.measure(buffer)
+                    reading.producer = event
+                results.append(Result("buffer", name, reading))
+        return results
+
+    def _backward(self, tracer: Tracer, loss: torch.Tensor, step: int) -> dict[str, Reading]:
+        self.direction = "backward"
+        scale = self.options.loss_scale
+        backward = BackwardTracer(tracer, self.weights.trainable, keep_gradients=self.optimizer is not None)
+        backward.run(loss if scale == 1 else loss.float() * scale)
+        tracer.meter.flush()
+        self.trace.results += backward.results
+        if step == 0:
+            samples = backward.samples
+            self.trace.read_gradients = lambda: {name: _unscaled(each, scale) for name, each in samples.items()}
+        return {result.name: result.reading for result in backward.results}
+
+    def _update(
+        self, tracer: Tracer, before: dict[str, Reading], gradients: dict[str, Reading], record: StepRecord
+    ) -> None:
+        assert self.optimizer is not None
+        self.direction = "update"
+        parameters = {name: self.weights.trainable[name] for name in gradients}
+        values: list[Any] = [parameter.grad for parameter in parameters.values()]
+        if self.options.loss_scale != 1:
+            torch._foreach_div_(values, self.options.loss_scale)
+        norms = [
+            torch.linalg.vector_norm(value.to_dense(), dtype=torch.float64)
+            for value in values
+            if not value.is_complex()
+        ]
+        norm = tracer.meter.measure(torch.linalg.vector_norm(torch.stack(norms))) if norms else None
+        self.backend.before_update()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        for name, parameter in parameters.items():
+            site = Site(f"update {name}", str(self.options.optimizer), {}, (), name=name)
+            event = tracer.new_event(site, 0, "update", {"weight": before[name], "grad": gradients[name]})
+            event.outputs.append(reading := tracer.meter.measure(parameter))
+            reading.producer = event
+            self.trace.results.append(Result("weight", name, reading))
+        tracer.meter.flush()
+        record.gradient_norm = norm.high if norm else None
+
+    def _loss_now(self) -> float | None:
+        tracer = Tracer(self.graph, Probe(widen=self.probe.widen))
+        try:
+            _, loss = self._forward(tracer)
+        except Exception as error:  # the step after the last is not part of the verdict
+            raise_if_out_of_memory(error)
+            return None
+        return None if loss is None else float(loss.detach())
+
+
+def _unscaled(gradient: torch.Tensor, scale: float) -> Array:
+    return to_array(gradient if scale == 1 else gradient.double() / scale)

@@ -1,0 +1,175 @@
+"""Turns the sites that a forward pass goes through into events. It keeps no tensor."""
+
+import math
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from nanhunt.backends.pytorch.arrays import dtype_name, to_array
+from nanhunt.backends.pytorch.meter import Meter, describe
+from nanhunt.graph import vocabulary as ops
+from nanhunt.graph.expr import Ref
+from nanhunt.graph.model import Graph, Site
+from nanhunt.report import Direction
+from nanhunt.trace import Event, Moment, Origin, Probe, Reading, Snapshot
+
+CONSTANT = Origin("constant")
+
+
+class Enough(Exception):
+    """Every snapshot that the probe asked for has been taken."""
+
+
+class _Seen(NamedTuple):
+    reading: Reading
+    version: int
+    writes: list[Reading]  # in-place writes to its memory; the list is shared with every view of that memory
+
+
+class Tracer:
+    """An executor calls `enter` before each site and `leave` after it."""
+
+    def __init__(self, graph: Graph, probe: Probe, is_last_step: bool = True) -> None:
+        self.graph, self.probe = graph, probe
+        self.meter = Meter(probe.count_below)
+        self.events: list[Event] = []
+        self.kept: dict[Moment, Snapshot] = {}
+        self.wanted = probe.keep if is_last_step else frozenset()
+        self.current: Event | None = None  # entered and not yet left
+        self.had_enough = False
+        # By the address of the tensor. A later tensor at the same address comes from a site, which renews the entry.
+        self._seen: dict[int, _Seen] = {}
+        self._turns = Counter[str]()
+        self._first_operand: torch.Tensor | None = None
+        self._sequence_numbers: list[int] = []
+        self._escaped: Reading | None = None  # the last tensor that the model turned into a Python number
+
+    def declare(self, tensor: torch.Tensor, origin: Origin, known: Reading | None = None) -> Reading:
+        reading = known or self.meter.measure(tensor)
+        reading.origin = origin
+        self._seen[tensor._cdata] = _Seen(reading, tensor._version, [])
+        return reading
+
+    def alias(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
+        """`tensor` has been given the data of `source`."""
+        self._seen[tensor._cdata] = _Seen(self.read(source), tensor._version, [])
+
+    def read(self, tensor: torch.Tensor) -> Reading:
+        seen = self._seen.get(tensor._cdata)
+        if seen is None:
+            return self.declare(tensor, CONSTANT)
+        if seen.version == tensor._version:
+            return seen.reading
+        reading = self.meter.measure(tensor)
+        reading.parts = (seen.reading, *seen.writes)
+        self._seen[tensor._cdata] = _Seen(reading, tensor._version, seen.writes)
+        return reading
+
+    def new_event(self, site: Site, turn: int, direction: Direction, operands: dict[str, Reading]) -> Event:
+        self.events.append(event := Event(len(self.events), site, turn, direction, operands))
+        return event
+
+    def enter(self, site: Site, values: Mapping[str, Any]) -> None:
+        operands, self._first_operand = {}, None
+        for name, value in _flatten(values):
+            if isinstance(value, torch.Tensor):
+                operands[name] = reading = self.read(value)
+                if self._first_operand is None:
+                    self._first_operand = value
+                if isinstance(operand := site.operands.get(name), Ref) and not self.probe.widen:
+                    self.graph.dtypes[operand.value] = reading.dtype
+            elif isinstance(value, float) and not math.isfinite(value):
+                operands[name] = self._number(value, site, name)
+        self.current = event = self.new_event(site, self._turns[site.id], "forward", operands)
+        self._turns[site.id] += 1
+        self._sequence_numbers.append(torch._C._autograd._get_sequence_nr())
+        if self.wanted and event.moment in self.wanted:
+            self.kept[event.moment] = Snapshot({name: snapshot(value) for name, value in _flatten(values)}, [])
+
+    def leave(self, results: Sequence[Any]) -> None:
+        event = self.current
+        assert event is not None
+        site = event.site
+        tensors = [value for _, value in _flatten(dict(enumerate(results))) if isinstance(value, torch.Tensor)]
+        if not self.probe.widen:
+            named = zip(site.outputs, results, strict=False)
+            self.graph.dtypes.update({name: dtype_name(t.dtype) for name, t in named if isinstance(t, torch.Tensor)})
+        for tensor in tensors:
+            self._prepare(site, tensor)
+            event.outputs.append(self._output(event, tensor))
+        if not tensors:
+            self._escaped = next(iter(event.operands.values()), None)
+        self.current = self._first_operand = None
+        if self.kept and event.moment in self.kept:
+            self.kept[event.moment].outputs.extend(snapshot(tensor) for tensor in tensors)
+            if len(self.kept) == len(self.wanted):
+                self.had_enough = True
+                raise Enough
+
+    def forward_event(self, node: Any) -> Event | None:
+        """The event during which this autograd node was made."""
+        index = bisect_right(self._sequence_numbers, node._sequence_nr()) - 1
+        return self.events[index] if index >= 0 else None
+
+    def _number(self, value: float, site: Site, name: str) -> Reading:
+        operand = site.operands.get(name.partition(".")[0])
+        if self._escaped and operand and isinstance(self.graph.resolve(operand), Ref):
+            return Reading("float64", (), value, value, parts=(self._escaped,), origin=CONSTANT)
+        return Reading("float64", (), value, value, origin=CONSTANT)
+
+    def _prepare(self, site: Site, tensor: torch.Tensor) -> None:
+        if tensor.is_floating_point():
+            if self.probe.heal and (site.id, "forward") in self.probe.heal:
+                tensor.data.copy_(healed(torch.zeros_like(tensor) if site.kind in ops.UNINITIALISED else tensor.data))
+            elif "empty" in site.op and site.kind in ops.UNINITIALISED:
+                tensor.data.fill_(math.nan)  # so that reading raw memory fails in every run, and not by chance
+
+    def _output(self, event: Event, tensor: torch.Tensor) -> Reading:
+        source = self._first_operand
+        writes: list[Reading] = []
+        if source is not None and (tensor._cdata == source._cdata or shares_memory(tensor, source)):
+            before = self._seen[source._cdata]
+            writes = before.writes
+            if event.site.in_place or before.version != source._version:
+                writes.append(reading := self.meter.measure(tensor))
+            elif tensor._cdata == source._cdata:  # handed back as it came, as by a cast to its own type
+                reading = self.meter.same_as(tensor, before.reading)
+                reading.producer = event
+                return reading
+            elif tensor.dtype == source.dtype and tensor.numel() >= source.numel():
+                reading = self.meter.same_as(tensor, before.reading)
+            else:
+                reading = self.meter.measure(tensor)
+        else:
+            reading = (
+                self.meter.measure(tensor) if tensor.is_floating_point() or tensor.is_complex() else describe(tensor)
+            )
+        reading.producer = event
+        self._seen[tensor._cdata] = _Seen(reading, tensor._version, writes)
+        return reading
+
+
+def shares_memory(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    return tensor.layout == other.layout == torch.strided and torch._C._is_alias_of(tensor, other)
+
+
+def healed(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.nan_to_num(tensor, nan=0.5, posinf=1.0, neginf=-1.0)
+
+
+def snapshot(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    with torch._C._DisableTorchDispatch():
+        return to_array(value).copy()
+
+
+def _flatten(values: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, list | tuple) and value and not isinstance(value[0], int):
+            yield from _flatten({f"{name}.{index}": item for index, item in enumerate(value)})
+        else:
+            yield name, value

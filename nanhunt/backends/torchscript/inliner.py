@@ -1,0 +1,117 @@
+"""Inlines every call, and remembers for each node its module and the user's line.
+
+PyTorch's own inliner drops the names of ModuleLists, and forgets the line that called a function of torch.nn.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from nanhunt.backends.sources import innermost_user_frame, is_library, source_at
+from nanhunt.errors import BadInput
+from nanhunt.report import Source
+
+Node = Value = Block = Any  # the stubs of torch._C cover too little of them
+MAX_DEPTH = 200
+
+_TRACED_FRAME = re.compile(r"^(.+)\((\d+)\): \S+$", re.MULTILINE)
+
+
+class Provenance(NamedTuple):
+    module: str | None
+    source: Source | None
+
+
+def nodes_of(block: Block) -> Iterator[Node]:
+    """In the order of execution, each block ending with its return node."""
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from nodes_of(inner)
+    yield block.returnNode()
+
+
+class Inliner:
+    def __init__(self, module: torch.jit.ScriptModule, functions: torch._C.CompilationUnit) -> None:
+        self.functions = functions
+        self.graph = module.graph.copy()
+        self.provenance: dict[Node, Provenance] = {}
+        self._sources: dict[str, Source | None] = {}
+        self.attributes: dict[int, tuple[str, Any]] = {next(self.graph.inputs()).unique(): ("", module._c)}
+        self._expand(list(self.graph.nodes()), Provenance(None, None), depth=0)
+        # Arguments that were defaults decide branches inside torch.nn.functional, which would hide its ops from rules.
+        torch._C._jit_pass_constant_propagation_immutable_types(self.graph)
+
+    def _expand(self, nodes: list[Node], caller: Provenance, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise BadInput(f"The model nests its calls more than {MAX_DEPTH} deep.", "Export a smaller part of it.")
+        for node in nodes:
+            kind = node.kind()
+            if kind == "prim::Constant":
+                continue
+            if kind == "prim::GetAttr":
+                self._follow(node)
+                continue
+            here = Provenance(caller.module, self._user_source(node) or caller.source)
+            if kind in ("prim::CallMethod", "prim::CallFunction") and self._inline(node, here, depth):
+                continue
+            self.provenance[node] = here
+            for block in node.blocks():
+                self._expand(list(block.nodes()), here, depth)
+
+    def _follow(self, node: Node) -> None:
+        path, owner = self.attributes.get(node.input().unique(), ("", None))
+        if isinstance(owner, torch._C.ScriptModule):
+            name = node.s("name")
+            self.attributes[node.output().unique()] = (f"{path}.{name}".lstrip("."), owner.getattr(name))
+
+    def _inline(self, node: Node, here: Provenance, depth: int) -> bool:
+        arguments = list(node.inputs())
+        if node.kind() == "prim::CallFunction":
+            callee = self.functions.find_function(arguments.pop(0).type().annotation_str)
+        else:
+            path, owner = self.attributes.get(arguments[0].unique(), ("", None))
+            callee = owner._get_method(node.s("name")) if isinstance(owner, torch._C.ScriptModule) else None
+            here = here._replace(module=path or None)
+        if callee is None:
+            return False  # a method of a script class stays one opaque site
+        start = self.graph.create("prim::Uninitialized").insertBefore(node)  # marks where the new nodes begin
+        self.graph.setInsertPoint(node)
+        for old, new in zip(node.outputs(), self.graph.insertGraph(callee.graph, arguments), strict=True):
+            old.replaceAllUsesWith(new)
+        inserted = []
+        cursor = node.prev()
+        while cursor is not start:
+            inserted.append(cursor)
+            cursor = cursor.prev()
+        self.graph.setInsertPoint(self.graph.return_node())
+        node.destroy()
+        start.destroy()
+        self._expand(inserted[::-1], here, depth + 1)
+        return True
+
+    def _user_source(self, node: Node) -> Source | None:
+        text = node.sourceRange().partition("Serialized   File")[0]
+        if text not in self._sources:
+            self._sources[text] = _parse(text)
+        return self._sources[text]
+
+
+def _parse(text: str) -> Source | None:
+    if "<--- HERE" not in text:
+        return innermost_user_frame((file, int(line), None) for file, line in _TRACED_FRAME.findall(text))
+    header, *lines = text.rstrip("\n").split("\n")
+    place = re.match(r'\s*File "(.*)", line (\d+)', header)
+    if not place or is_library(place[1]) or place[1].startswith("code/"):
+        return None
+    # A line of tildes follows each line that the node spans. The first of those is the one that the header numbers.
+    marked = [index for index, line in enumerate(lines) if re.fullmatch(r"\s*~+( <--- HERE)?", line)]
+    if not marked or not marked[0]:
+        return source_at(place[1], int(place[2]))
+    source = source_at(place[1], int(place[2]), lines[marked[0] - 1])
+    if not source.context:
+        source.context = [line for index, line in enumerate(lines) if index not in marked]
+        source.context_start = source.line - marked[0] + 1
+    return source

@@ -1,0 +1,166 @@
+"""Makes a TorchScript graph of an edited one: to save as it is, or with calls to the tracer around each site."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import torch
+
+from nanhunt.backends.pytorch.autocast import cast_for
+from nanhunt.backends.pytorch.lowering import lower, native_literal
+from nanhunt.backends.pytorch.meanings import functional_name
+from nanhunt.backends.torchscript.inliner import Node, Value, nodes_of
+from nanhunt.backends.torchscript.reader import ScriptNode, value_names
+from nanhunt.graph.edits import EditError
+from nanhunt.graph.expr import Const, Expr, Ref
+from nanhunt.graph.model import Graph, Site
+
+# Given a site's position and its operands before it runs, and LEAVING and its results after.
+listener: ContextVar[Callable[[int, Any], None]] = ContextVar("listener")
+LEAVING = -1
+
+
+@torch.jit.ignore
+def _tell(position: int, values: Any) -> None:
+    listener.get()(position, values)
+
+
+@cache
+def _marker_function() -> Any:
+    def marker(position: int, values: Any) -> None:
+        _tell(position, values)
+
+    return torch.jit.script(marker)
+
+
+def dynamic_operands(graph: Graph, site: Site) -> list[str]:
+    """The operands that a marker passes. The tracer is given the others from the graph."""
+    return [name for name, operand in site.operands.items() if isinstance(graph.resolve(operand), Ref)]
+
+
+class Writer:
+    def __init__(self, inlined: torch._C.Graph, original: Graph, graph: Graph) -> None:
+        self.original, self.graph = original, graph
+        self.script: Any = inlined.copy()
+        self.nodes = list(nodes_of(self.script.block()))
+        self.values = {name: value for value, name in value_names(self.script).items()}
+
+    def write(self, traced: bool = False, autocast: torch.dtype | None = None) -> torch._C.Graph:
+        following: dict[str, Node] = {}
+        places = {}
+        for site in reversed(self.graph.sites):  # an inserted site goes before the next uploaded one of its scope
+            if site.anchor is None:
+                following[site.scope] = self.nodes[site.native.index]
+            places[site.id] = following[site.scope]
+        for position, site in enumerate(self.graph.sites):
+            self.script.setInsertPoint(places[site.id])
+            if traced and not site.plumbing:
+                self._write_traced(position, site, autocast)
+            else:
+                self._write(site, self._operands(site))
+        self.script.setInsertPoint(self.script.return_node())
+        self._remove_replaced()
+        graph: torch._C.Graph = self.script
+        return graph
+
+    def _write_traced(self, position: int, site: Site, autocast: torch.dtype | None) -> None:
+        operands = self._operands(site)
+        self._marker(position, [operands[name] for name in dynamic_operands(self.graph, site)])
+        if autocast and (cast := cast_for(site, autocast)):
+            operands = {name: self._autocast(value, *cast) for name, value in operands.items()}
+        self._write(site, operands)
+        self._marker(LEAVING, [self.values[value] for value in site.outputs])
+
+    def _autocast(self, value: Value, op: Any, settings: Sequence[Any]) -> Value:
+        if value.node().kind() == "prim::ListConstruct" and value.type().annotation_str == "List[Tensor]":
+            return self._list([self._autocast(item, op, settings) for item in value.node().inputs()], value.type())
+        if value.type().annotation_str == "Optional[Tensor]":
+            return self.script.insertGraph(_optional_cast(op, tuple(settings)).graph, [value])[0]
+        return self._emit(op, value, *settings) if value.type().kind() == "TensorType" else value
+
+    def _write(self, site: Site, operands: dict[str, Value]) -> None:
+        native: ScriptNode | None = site.native
+        if native is None:
+            self.values[site.outputs[0]] = lower(self.graph, site, list(operands.values()), self._emit)
+        elif site.plumbing:
+            self._rewire(native, operands)
+        else:
+            self._recreate(site, native, operands)
+
+    def _rewire(self, native: ScriptNode, operands: dict[str, Value]) -> None:
+        node = self.nodes[native.index]
+        for offset, value in enumerate(operands.values()):
+            node.replaceInput(offset, value)
+
+    def _recreate(self, site: Site, native: ScriptNode, operands: dict[str, Value]) -> None:
+        """A computing node is made anew, since its operands may now select another overload."""
+        old = self.nodes[native.index]
+        inputs = [
+            self._list([operands[f"{name}.{n}"] for n in range(native.lists[name][1])], torch.ListType.ofTensors())
+            if name in native.lists
+            else operands[name]
+            for name in native.arguments
+        ]
+        functional = native.in_place and not site.in_place and site.op.endswith("_")
+        node = self._like(old, f"aten::{functional_name(site.op)}" if functional else site.op, inputs)
+        if native.unpack is not None:
+            unpack = self.nodes[native.unpack]
+            node = self._like(unpack, unpack.kind(), [node.output()])
+        self.values.update(zip(site.outputs, node.outputs(), strict=True))
+
+    def _like(self, old: Node, kind: str, inputs: list[Value]) -> Node:
+        node = self.script.insertNode(self.script.create(kind, inputs, old.outputsSize()))
+        node.copyAttributes(old)
+        node.copyMetadata(old)
+        for new, before in zip(node.outputs(), old.outputs(), strict=True):
+            new.setType(before.type())
+        return node
+
+    def _remove_replaced(self) -> None:
+        indices = set()
+        for site in self.original.sites:
+            if not site.plumbing:
+                native = site.native
+                indices |= {native.index, native.unpack, *(index for index, _ in native.lists.values())}
+        for index in sorted(indices - {None}, reverse=True):
+            self.nodes[index].destroy()
+
+    def _operands(self, site: Site) -> dict[str, Value]:
+        return {name: self._value(each) for name, each in site.operands.items()}
+
+    def _value(self, operand: Expr) -> Value:
+        if isinstance(operand, Ref):
+            return self.values[operand.value]
+        assert isinstance(operand, Const)
+        return self._constant(native_literal(operand.value))
+
+    def _constant(self, value: Any) -> Value:
+        if isinstance(value, torch._C.Value):
+            return value
+        if isinstance(value, list):
+            return self._list([self._constant(item) for item in value], torch.ListType.ofInts())
+        return self.script.insertConstant(value)
+
+    def _list(self, items: list[Value], kind: Any) -> Value:
+        return self.script.insertNode(self.script.create("prim::ListConstruct", items)).output().setType(kind)
+
+    def _emit(self, op: Any, *args: Any) -> Any:
+        try:
+            result = self.script.insert(op._schema.name, [self._constant(arg) for arg in args])
+        except RuntimeError as error:
+            raise EditError(f"TorchScript has no {op._opname} for these operands") from error
+        return list(result.node().inputs()) if len(op._schema.returns) > 1 else result
+
+    def _marker(self, position: int, values: list[Value]) -> None:
+        packed = self.script.insertNode(self.script.create("prim::TupleConstruct", values)).output()
+        packed.setType(torch.TupleType([value.type() for value in values]))
+        self.script.insertGraph(_marker_function().graph, [self._constant(position), packed])
+
+
+@cache
+def _optional_cast(op: Any, settings: tuple[Any, ...]) -> Any:
+    """A script function that applies an autocast op to a tensor that may be None, such as a bias."""
+    arguments = ", ".join(str(setting) for setting in settings)
+    body = f"    if x is not None:\n        x = torch.{op._opname}(x, {arguments})\n    return x\n"
+    return torch.jit.CompilationUnit(f"def cast(x: Optional[Tensor]) -> Optional[Tensor]:\n{body}").cast  # type: ignore[attr-defined]

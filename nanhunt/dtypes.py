@@ -1,0 +1,38 @@
+"""Floating types by their NumPy names, and what each can hold."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import ml_dtypes
+import numpy as np
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")  # narrowest first
+HALVES = FLOATS[:2]
+WIDER = {"float16": "float32", "bfloat16": "float32", "float32": "float64"}
+OF_PRECISION = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+OF_AUTOCAST = {"amp-fp16": "float16", "amp-bf16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class DType:
+    """A type as an operand, such as the target of a cast."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Limits:
+    largest: float
+    tiny: float  # the smallest normal number
+    smallest: float  # the smallest subnormal one
+    eps: float
+
+
+@cache
+def limits(dtype: str) -> Limits:
+    info = ml_dtypes.finfo(np.dtype(dtype if dtype in FLOATS else "float32"))
+    return Limits(float(info.max), float(info.tiny), float(info.smallest_subnormal), float(info.eps))
+
+
+def is_narrower(dtype: str | None, than: str) -> bool:
+    return dtype in FLOATS and FLOATS.index(dtype) < FLOATS.index(than)

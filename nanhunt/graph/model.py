@@ -1,0 +1,143 @@
+"""A model as a list of sites, whatever its format."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from nanhunt.batch.model import Array
+from nanhunt.graph.expr import Const, Expr, Ref, substitute
+from nanhunt.report import Source
+
+LOSS = "loss"  # the id of the site that stands for the `loss` option
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Site:
+    """One node. A list of tensors is several operands, named "tensors.0", "tensors.1" and so on."""
+
+    id: str
+    op: str  # as the format names it
+    operands: Mapping[str, Expr]  # each a Ref or a Const
+    outputs: tuple[str, ...]
+    meaning: Expr | None = None  # the first output, in terms of Var(operand name); None if the op is opaque
+    module: str | None = None
+    name: str | None = None
+    source: Source | None = None
+    scope: str = ""  # the loop body or branch that it lies in
+    bodies: tuple[str, ...] = ()  # the scopes that it runs
+    plumbing: bool = False  # it computes no tensor: control flow, lists, sizes, a scope's return
+    returns: bool = False  # its operands are outputs of the model
+    in_place: bool = False  # it writes to its first operand
+    native: Any = None  # the backend's own record of the op; None for a primitive that an edit inserted
+    anchor: str | None = None  # for a site that an edit inserted, the uploaded site that it serves
+
+    @property
+    def kind(self) -> str:
+        """The op without its format's spelling: 'aten::log_softmax_' and 'LogSoftmax' are both 'logsoftmax'."""
+        return self.op.rpartition("::")[2].replace("_", "").lower()
+
+    @property
+    def label(self) -> str:
+        return self.op.rpartition("::")[2].strip("_")
+
+    @property
+    def pattern(self) -> tuple[Any, ...]:
+        """Equal for sites that are one piece of the user's code, repeated across layers."""
+        if self.source:
+            return self.op, self.source.file, self.source.line
+        return self.op, re.sub(r"\d+", "", self.module or self.name or "") or self.id
+
+    def refs(self) -> Iterator[tuple[str, str]]:
+        return ((name, operand.value) for name, operand in self.operands.items() if isinstance(operand, Ref))
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Sites in the order of execution. Each scope ends with a site that returns its results."""
+
+    sites: tuple[Site, ...]
+    constants: Mapping[str, Any] = field(default_factory=dict)  # values known without running: numbers, int tuples
+    parameters: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the values that each scope is given
+    first_output: tuple[str, str] | None = None  # the site and operand through which the first output leaves
+    dtypes: dict[str, str] = field(default_factory=dict)  # of tensor values; each run adds what it sees
+    tensors: Mapping[str, Array] = field(default_factory=dict)  # weights that an edit has replaced, by name
+
+    @cached_property
+    def by_id(self) -> dict[str, Site]:
+        return {site.id: site for site in self.sites}
+
+    @cached_property
+    def producer(self) -> dict[str, Site]:
+        return {value: site for site in self.sites for value in site.outputs}
+
+    @cached_property
+    def users(self) -> dict[str, list[Site]]:
+        users = defaultdict(list)
+        for site in self.sites:
+            for value in {value for _, value in site.refs()}:
+                users[value].append(site)
+        return dict(users)
+
+    @cached_property
+    def position(self) -> dict[str, int]:
+        return {site.id: index for index, site in enumerate(self.sites)}
+
+    @cached_property
+    def schedule(self) -> dict[str, list[tuple[Site, list[str]]]]:
+        """Each scope's sites, with the values of that scope which nothing reads after them."""
+        owner = {scope: site for site in self.sites for scope in site.bodies}
+        last_reader = {value: site for site in self.sites for value in site.outputs}
+        for site in self.sites:
+            for _, value in site.refs():
+                if producer := self.producer.get(value):
+                    reader = site
+                    while reader.scope != producer.scope:
+                        reader = owner[reader.scope]
+                    last_reader[value] = max(last_reader[value], reader, key=lambda each: self.position[each.id])
+        frees = defaultdict(list)
+        for value, site in last_reader.items():
+            frees[site.id].append(value)
+        schedule = defaultdict(list)
+        for site in self.sites:
+            schedule[site.scope].append((site, frees[site.id]))
+        return dict(schedule)
+
+    def resolve(self, operand: Expr) -> Expr:
+        """The operand as a Const, if its value is known."""
+        if isinstance(operand, Ref) and operand.value in self.constants:
+            return Const(self.constants[operand.value])
+        return operand
+
+    def literal(self, site: Site, name: str) -> Any:
+        """The known value of an operand, or None."""
+        operand = self.resolve(site.operands.get(name, Const(None)))
+        return operand.value if isinstance(operand, Const) else None
+
+    def meaning(self, site: Site) -> Expr | None:
+        return site.meaning and substitute(site.meaning, site.operands)
+
+    def dtype(self, operand: Expr) -> str | None:
+        return self.dtypes.get(operand.value) if isinstance(operand, Ref) else None
+
+    def before(self, site: Site) -> list[Site]:
+        found = (self.producer.get(value) for _, value in site.refs())
+        return [each for each in found if each and not each.plumbing]
+
+    def after(self, site: Site) -> list[Site]:
+        return [user for value in site.outputs for user in self.users.get(value, ()) if not user.plumbing]
+
+    def around(self, start: Iterable[Site], up: int = 0, down: int = 0) -> list[Site]:
+        """These sites, and those within so many steps upstream or downstream, nearest first."""
+        found = dict.fromkeys(start)
+        for steps, neighbours in ((up, self.before), (down, self.after)):
+            seen = set(edge := list(start))
+            for _ in range(steps):
+                edge = list(dict.fromkeys(other for site in edge for other in neighbours(site) if other not in seen))
+                seen.update(edge)
+                found |= dict.fromkeys(edge)
+        return list(found)
