@@ -77,7 +77,7 @@ class Assignment:
             )
         raise BadInput(
             f"loss={self._options.loss} needs a target, but the batch holds only {self._contents()}.",
-            "Add an entry called 'target', name an input with the option target, or use loss=auto.",
+            "Add an entry or column called 'target', name another with the option target, or use loss=auto.",
         )
 
     def _bind_by_order(self) -> None:

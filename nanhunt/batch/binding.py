@@ -45,8 +45,8 @@ def bind(entries: Entries, signature: Signature, options: Options) -> Batch:
         batch = batch.with_dtype([name], _dtype_for(entry, spec, signature, options))
     if assignment.target is None:
         return batch
-    is_one_sample = bool(bound) and all(inputs[name].shape == (1, *entry.values.shape) for name, _, entry in bound)
-    return _with_target(batch, assignment.target, is_one_sample)
+    lifted = [inputs[name].shape == (1, *entry.values.shape) for name, _, entry in bound if inputs[name].ndim]
+    return _with_target(batch, assignment.target, is_one_sample=bool(lifted) and all(lifted))
 
 
 def _is_written_whole(entry: Entry) -> bool:

@@ -104,7 +104,8 @@ class _Flattener:
             array = np.asarray(value)
             self._charge(array.nbytes)
             if array.dtype.type is np.longdouble:  # no model takes it
-                return array.astype(np.float64)
+                with np.errstate(all="ignore"):
+                    return array.astype(np.float64)
             return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
         return None
 

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -124,3 +126,10 @@ def test_no_column_is_taken_for_the_target_unnamed(tmp_path):
 )
 def test_a_table_takes_the_shape_that_the_model_declares(tmp_path, text, wanted, shape):
     assert load(tmp_path, {"b.csv": text}, InputSpec("x", shape=wanted)).inputs["x"].shape == shape
+
+
+def test_the_example_in_the_manual(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/files.md").read_text(encoding="utf-8")
+    batch = load(tmp_path, {"b.csv": manual.split("```\n")[1]}, loss="cross_entropy")
+    np.testing.assert_array_equal(batch.inputs["x"], [[31, 52000.5], [45, np.nan]])
+    assert batch.target.tolist() == [1, 0]

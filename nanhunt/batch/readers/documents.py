@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from nanhunt.batch.casting import cast
 from nanhunt.batch.entries import Entries, flatten, too_deep
@@ -59,7 +59,8 @@ def _unwrap(value: Any, name: str, depth: int) -> Any:
     if isinstance(value, dict):
         if "polygraphy_class" in value:
             return _polygraphy_array(value, name)
-        if _is_objects(inputs := value.get("inputs")) and all({"name", "shape"} <= each.keys() for each in inputs):
+        inputs = value.get("inputs")
+        if _is_objects(inputs) and all({"name", "shape"} <= each.keys() for each in inputs):
             return {each["name"]: _kserve_array(each, name) for each in inputs}
         return {key: _unwrap(child, name, depth + 1) for key, child in value.items()}
     if not _is_objects(value):
@@ -75,8 +76,8 @@ def _unwrap(value: Any, name: str, depth: int) -> Any:
     return [_unwrap(child, name, depth + 1) for child in value]
 
 
-def _is_objects(value: Any) -> Any:
-    return isinstance(value, list) and value and all(isinstance(item, dict) for item in value)
+def _is_objects(value: Any) -> TypeGuard[list[dict[str, Any]]]:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
 
 
 def _polygraphy_array(encoded: dict[str, Any], name: str) -> Any:

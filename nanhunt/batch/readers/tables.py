@@ -93,7 +93,8 @@ class _Table:
             # Units repeat or leave gaps, and come second; a title over one column comes first.
             row = wide[-1] if width == 1 else max(wide, key=lambda row: len(set(row.cells[:width]) - {""}))
             above.remove(row)
-            headings = [row.cells[0].lstrip("# "), *row.cells[1:]]  # numpy.savetxt writes them as a comment
+            cells = row.cells[1:] if row.cells[0] == "#" and _filled(row.cells) > width else row.cells
+            headings = [cells[0].lstrip("# "), *cells[1:]]  # numpy.savetxt writes them as a comment
             self.headings = [""] * (width - len(headings)) + headings  # R gives its index no heading
         elif above:
             self._refuse_split_decimals(above[-1])
@@ -169,7 +170,9 @@ class _Table:
 
     def drop_columns_without_values(self) -> None:
         """Margins, the index, and columns of text."""
-        kept, dropped, is_headed = [], [], any(self.headings)
+        kept: list[int] = []
+        dropped: list[str] = []
+        is_headed = any(self.headings)
         for index, heading in enumerate(self.headings):
             cells = [row.cells[index] for row in self.rows]
             if not heading and not any(cells) and (is_headed or not kept):
