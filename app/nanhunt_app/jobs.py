@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from nanhunt import examples
 from nanhunt.errors import BadInput, NanhuntError
 from nanhunt.options import parse_options
 from nanhunt.report import Report
@@ -102,8 +103,6 @@ class Jobs:
 
     def submit_example(self, owner: str, name: str, options: Mapping[str, Any] | None = None) -> Job:
         """Queue one of the built-in examples, by default with its own options. The job builds its files."""
-        from nanhunt import examples
-
         example = examples.find(name)
         with self.draft() as draft:
             return self.accept(draft, owner, example.options if options is None else options, example=name)
@@ -118,16 +117,21 @@ class Jobs:
 
     def get(self, owner: str, job_id: str) -> Job:
         with self._folder(owner, job_id) as folder:
-            job = _describe(folder)
+            job = describe(folder)
         self._number([job])
         return job
+
+    def has_ended(self, owner: str, job_id: str) -> bool:
+        """Cheaper than get(), for polling."""
+        with self._folder(owner, job_id) as folder:
+            return folder.result() is not None
 
     def history(self, owner: str, limit: int = 100) -> list[Job]:
         """The owner's jobs, newest first."""
         found = []
         for folder in self.store.jobs(owner):
             with suppress(FileNotFoundError, ValueError):  # deleted meanwhile, or of a format that we cannot read
-                found.append(_describe(folder))
+                found.append(describe(folder))
         found = sorted(found, key=lambda job: job.created, reverse=True)[:limit]
         self._number(found)
         return found
@@ -169,10 +173,13 @@ class Jobs:
         """Refuse now an upload of this many bytes that could not be kept."""
         if size > self.settings.max_upload_mb * MB:
             raise TooLarge(self.settings.max_upload_mb)
-        if self.store.free_bytes() - size < self.settings.min_free_mb * MB:
-            raise DiskFull
+        self.check_disk(size)
         if len(self.store.unfinished()) >= self.settings.max_queued:
             raise QueueFull(f"The queue is full, with {self.settings.max_queued} jobs. Try again in a minute.")
+
+    def check_disk(self, size: int) -> None:
+        if self.store.free_bytes() - size < self.settings.min_free_mb * MB:
+            raise DiskFull
 
     @contextmanager
     def draft(self, size: int = 0) -> Iterator[Draft]:
@@ -220,7 +227,7 @@ def id_for(owner: str, key: str) -> str:
     return hashlib.sha256(f"{owner}:{key}".encode()).hexdigest()[:24]
 
 
-def _describe(folder: JobFolder) -> Job:
+def describe(folder: JobFolder) -> Job:
     running = folder.is_running()  # before the result, or a job that ends in between would seem queued
     submission, attempt, result = folder.submission(), folder.attempt(), folder.result()
     fields: dict[str, Any] = {"state": "queued"}

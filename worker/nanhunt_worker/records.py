@@ -1,6 +1,8 @@
 """What a job's folder holds, as typed models."""
 
+import unicodedata
 from datetime import UTC, datetime
+from pathlib import PurePath
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -19,11 +21,11 @@ def now() -> datetime:
 
 
 def is_plain_name(name: str) -> bool:
-    """Whether this names a file inside a folder, on any system, and is safe to print."""
+    """Whether this names a file directly inside a folder, with no control character."""
     return (
-        name not in ("", ".", "..")
-        and name.isprintable()
-        and not set(name) & set("/\\:")
+        name not in ("", "..")
+        and PurePath(name).name == name
+        and not any(char == "\\" or unicodedata.category(char) in ("Cc", "Cs") for char in name)
         and len(name.encode()) <= MAX_NAME_BYTES
     )
 

@@ -1,6 +1,7 @@
 """The service's settings, from flags and NANHUNT_* variables. Each description is its line in docs/settings.md."""
 
 import re
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -53,6 +54,10 @@ class Settings(BaseSettings):
     )
     allow_unconfined: bool = Field(False, description="Run jobs with no sandbox. Any upload can then run any code.")
 
+    @property
+    def is_loopback(self) -> bool:
+        return is_loopback(self.host)
+
     @field_validator("tokens", mode="before")
     @classmethod
     def _split_tokens(cls, value: Any) -> Any:
@@ -68,6 +73,13 @@ class Settings(BaseSettings):
         if len({secret for _, secret in pairs}) < len(pairs):
             raise ValueError("two entries share a secret")
         return pairs
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def load_settings(**flags: Any) -> Settings:

@@ -12,6 +12,7 @@ import errno
 import re
 import secrets
 import shutil
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -181,7 +182,7 @@ class Store:
     @contextmanager
     def on_duty(self) -> Iterator[None]:
         """Count the caller as a live worker."""
-        path = self._workers / secrets.token_hex(12)
+        path = self._workers / f"{socket.gethostname()}@{secrets.token_hex(8)}"
         path.touch()
         try:
             while True:
@@ -192,8 +193,8 @@ class Store:
         finally:
             remove(path)
 
-    def live_workers(self) -> int:
-        return sum(map(is_locked, self._workers.iterdir()))
+    def live_workers(self, host: str = "*") -> int:
+        return sum(map(is_locked, self._workers.glob(f"{host}@*")))
 
 
 def _is_abandoned(path: Path) -> bool:

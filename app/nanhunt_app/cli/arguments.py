@@ -49,6 +49,7 @@ def make_parser() -> ArgumentParser:
         command.add_argument("--data", type=Path, metavar="DIR", help="The folder of jobs (nanhunt-data).")
     for command in (serve, worker):
         command.add_argument("--device", help="Where jobs run: auto, cpu, cuda or cuda:N (auto).")
+    worker.add_argument("--check", action="store_true", help="Only exit 0 if a worker on this host can take jobs.")
 
     example = add("example", "reference", "Write the files of a built-in example.")
     example.add_argument("name", nargs="?", metavar="NAME", help="Leave it out to list the examples.")

@@ -4,22 +4,18 @@ import json
 import shlex
 import sys
 from argparse import Namespace
-from pathlib import Path
 
+from nanhunt import examples
 from nanhunt.report import Report
 
 
 def example(args: Namespace) -> None:
-    from nanhunt import examples
-
     if args.name is None:
         width = max(len(entry.name) for entry in examples.EXAMPLES)
         print("\n".join(f"{entry.name:{width}}  {entry.title}" for entry in examples.EXAMPLES))
         return
     chosen = examples.find(args.name)
-    folder = args.out or Path(chosen.name)
-    folder.mkdir(parents=True, exist_ok=True)
-    files = examples.build(chosen.name, folder)
+    files = examples.build(chosen.name, args.out or chosen.name)
     flags = [word for name, value in chosen.options.items() for word in (f"--{name.replace('_', '-')}", str(value))]
     print(f"{chosen.title}\n{chosen.blurb}\n", file=sys.stderr)
     print(shlex.join(["nanhunt", "diagnose", *map(str, files), *flags]))

@@ -1,0 +1,93 @@
+"""The one gate in front of every route, Gradio's included. It answers before any of the body is read."""
+
+import re
+from urllib.parse import urlencode, urlsplit
+
+from starlette.datastructures import MutableHeaders
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
+
+from nanhunt_app.contract import API
+from nanhunt_app.jobs import Jobs, Refusal
+from nanhunt_app.web.people import People
+from nanhunt_app.web.problems import problem
+from nanhunt_app.web.sign_in import SIGN_IN
+from nanhunt_worker.settings import MB, is_loopback
+
+PROBES = ("/healthz", "/readyz")
+PUBLIC = (SIGN_IN, f"{API}/openapi.json")
+FORM_UPLOAD = "/gradio_api/upload"
+# Of Gradio's routes, only those that the form needs. Others serve any cached upload, or fetch from other hosts.
+GRADIO = re.compile(r"/(gradio_api|monitoring|login|logout|file|proxy)")
+GRADIO_OPEN = re.compile(
+    r"/gradio_api/(upload|upload_progress|queue/join|queue/data|run/predict|heartbeat/\w+|cancel|reset|info|app_id)/?"
+)
+SMALL_BODY = MB
+HEADERS = {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "SAMEORIGIN", "Referrer-Policy": "same-origin"}
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, people: People, jobs: Jobs) -> None:
+        self._people, self._jobs = people, jobs
+        settings = jobs.settings
+        self._loopback_only = not settings.tokens and not settings.allow_anonymous
+        self._app = app
+        self._for_small_bodies = RequestBodyLimitMiddleware(app, SMALL_BODY)
+        self._for_form_uploads = RequestBodyLimitMiddleware(app, settings.max_upload_mb * MB + SMALL_BODY)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(HEADERS)
+            await send(message)
+
+        if scope["type"] == "http":
+            await self._route(Request(scope))(scope, receive, send_with_headers)
+        else:
+            await (self._app if scope["type"] == "lifespan" else WebSocketClose())(scope, receive, send)
+
+    def _route(self, request: Request) -> ASGIApp:
+        path = request.scope["path"]
+        if path not in PROBES and (refusal := self._refusal(request, path)):
+            return refusal
+        if path == FORM_UPLOAD:
+            try:
+                self._jobs.check_disk(int(request.headers.get("content-length", 0)))
+            except Refusal as error:
+                return problem(error.status, str(error))
+            return self._for_form_uploads
+        counts_its_own_body = (request.method, path) == ("POST", f"{API}/jobs")
+        return self._app if counts_its_own_body else self._for_small_bodies
+
+    def _refusal(self, request: Request, path: str) -> Response | None:
+        if self._loopback_only and not is_loopback(request.url.hostname or ""):
+            # A web page can point its own name at 127.0.0.1, and would then count as the same origin.
+            return problem(403, "With no tokens set, this service answers only as localhost. Set NANHUNT_TOKENS.")
+        if request.method not in ("GET", "HEAD") and _is_from_another_site(request):
+            return problem(403, "This request came from another site's page.")
+        if path in PUBLIC:
+            return None
+        request.state.owner = self._people.identify(request)
+        if request.state.owner is None:
+            return _ask_for_token(request, path)
+        if GRADIO.match(path) and not GRADIO_OPEN.fullmatch(path):
+            return problem(404, "Not Found")
+        return None
+
+
+def _is_from_another_site(request: Request) -> bool:
+    if site := request.headers.get("sec-fetch-site"):  # browsers send it over HTTPS and to localhost
+        return site not in ("same-origin", "none")
+    origin = request.headers.get("origin")
+    return origin is not None and urlsplit(origin).netloc != request.headers.get("host")
+
+
+def _ask_for_token(request: Request, path: str) -> Response:
+    is_a_visit = request.method == "GET" and "text/html" in request.headers.get("accept", "")
+    if is_a_visit and "authorization" not in request.headers:
+        back = f"{path}?{request.url.query}".removesuffix("?")
+        return RedirectResponse(f"{SIGN_IN}?{urlencode({'next': back})}", status_code=303)
+    return problem(401, "The token is missing or wrong. Send it as `Authorization: Bearer SECRET`.")
