@@ -43,7 +43,9 @@ def is_view(op: OpOverload) -> bool:
 
 def writes(op: Op) -> list[int]:
     if op.op == UPDATE and op.body:
-        return [key for inner in op.body.ops for key in writes(inner)]
+        base, outer = storages(op.body.ops), dict(zip(op.body.parameters, refs_in(op.args[-1:]), strict=False))
+        inner = {base.get(key, key) for each in op.body.ops for key in writes(each)}
+        return [outer[key] for key in inner if key in outer]
     known = overload(op.op)
     return [] if known is None else refs_in(written(known, op.args, op.kwargs))
 
@@ -60,8 +62,6 @@ def storages(ops: Iterable[Op]) -> dict[int, int]:
         else:
             shared = []
         base |= {view: base.get(origin, origin) for view, origin in shared if view is not None}
-        if op.op == UPDATE and op.body:
-            base |= {view: base.get(origin, origin) for view, origin in storages(op.body.ops).items()}
     return base
 
 
@@ -78,16 +78,7 @@ def needed(ops: list[Op], wanted: Iterable[int], keep: Iterable[int] = ()) -> li
             or any(base.get(key, key) in memory for key in writes(op))
         ):
             found.append(op)
-            operands = op.operands + (free_values(op) if op.body else [])
+            operands = op.operands
             values.update(operands)
             memory.update(base.get(key, key) for key in operands)
     return found[::-1]
-
-
-def free_values(op: Op) -> list[int]:
-    """The tensors from outside that its body uses."""
-    if op.body is None:
-        return []
-    own = {*op.body.parameters, *(key for inner in op.body.ops for key in inner.results)}
-    used = [key for inner in op.body.ops for key in inner.operands] + refs_in(op.body.results)
-    return list(dict.fromkeys(key for key in used if key not in own))

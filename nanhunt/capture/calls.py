@@ -39,6 +39,7 @@ class Call:
     arguments: Any
     line: Line | None
     grad_enabled: bool
+    default_dtype: torch.dtype
     autocast: dict[str, torch.dtype | None]
     results: range = range(0)
     is_update: bool = False
@@ -151,7 +152,8 @@ class CallLog(TorchFunctionMode):
             for device in self._devices
         }
         arguments = [substitute(each, (torch.Tensor, torch.Generator), self._slot) for each in (args, kwargs)]
-        return Call(function, arguments, intercept.users_line(), torch.is_grad_enabled(), autocast)
+        line = intercept.users_line()
+        return Call(function, arguments, line, torch.is_grad_enabled(), torch.get_default_dtype(), autocast)
 
     def _slot(self, value: Any) -> _Slot:
         if isinstance(value, torch.Generator):
@@ -177,6 +179,8 @@ class Replay:
         except _Absent:
             return
         with ExitStack() as settings:
+            settings.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(call.default_dtype)
             settings.enter_context(torch.set_grad_enabled(call.grad_enabled))
             for device, dtype in call.autocast.items():
                 settings.enter_context(torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False))

@@ -17,12 +17,12 @@ MAX_OPS = 2_000_000
 BACKWARD = "autograd::backward"  # (losses, cotangents, leaves) -> a gradient for each leaf, before any accumulation
 GRAD = "autograd::grad"  # (outputs, cotangents, inputs, create_graph=) -> a gradient for each input
 LEAF = "autograd::leaf"  # (tensor) -> the same values, requiring a gradient
-FUNCTION = "autograd::function"  # (inputs, outputs, saved) -> the outputs, differentiated by `body`
-UPDATE = "optimizer::step"  # (weights, gradients, optimizer=): `body` holds the optimizer's ops
+FUNCTION = "autograd::function"  # (inputs, outputs, used) -> the outputs, differentiated by `body`
+UPDATE = "optimizer::step"  # (weights, gradients, used, optimizer=): `body` holds the optimizer's ops
 
 RAISED = "raised"  # what is `seen` of an op that gave no result
 
-Role = Literal["input", "weight", "buffer", "state", "constant", "uninitialised"]
+Role = Literal["input", "target", "weight", "buffer", "state", "constant", "uninitialised"]
 
 
 class _Strict(BaseModel):
@@ -34,12 +34,12 @@ class Stored(_Strict):
 
     role: Role
     name: str
+    frozen: bool | None = Field(None, description="A weight that requires no gradient.")
     dtype: Tree = Field(None, description="The type to load it as, if it is stored in a smaller one.")
-    source: int | None = Field(None, ge=0, description="The line that made it, as an index into `sources`.")
 
 
 class Body(_Strict):
-    """Ops that run inside another. They also see every tensor from before it."""
+    """Ops that run inside another. They see only their parameters, which end with that op's last argument."""
 
     parameters: list[int | None] = []
     ops: list["Op"] = []
@@ -98,8 +98,7 @@ class Manifest(_Strict):
         _require(known, refs_in([saved.groups for saved in self.optimizers]))
         _check_order(self.ops, known)
         _require(known, refs_in(self.outputs))
-        lines = [each.source for each in self.tensors.values()] + [op.source for op in every_op(self.ops)]
-        if any(line is not None and line >= len(self.sources) for line in lines):
+        if any(op.source is not None and op.source >= len(self.sources) for op in every_op(self.ops)):
             raise ValueError("a source line is missing")
         return self
 
@@ -129,9 +128,9 @@ def _check_order(ops: list[Op], known: set[int]) -> None:
             raise ValueError(f"the arguments of {op.op!r:.60} are not a list and a dict")
         _require(known, op.operands)
         if op.body:
-            _define(known, op.body.parameters)
-            _check_order(op.body.ops, known)
-            _require(known, refs_in(op.body.results))
+            _define(inner := set[int](), op.body.parameters)
+            _check_order(op.body.ops, inner)
+            _require(inner, refs_in(op.body.results))
         _define(known, op.results)
 
 

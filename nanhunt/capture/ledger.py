@@ -44,16 +44,18 @@ class Ledger:
         """Autograd and subclasses wrap the same memory in new tensors, without any op."""
         return self._by_place.get(_place(tensor))
 
-    def store(self, tensor: torch.Tensor, role: Role, name: str, key: int | None = None, **details: Any) -> int:
+    def store(self, tensor: torch.Tensor, role: Role, name: str, **details: Any) -> int:
         """The tensor is not copied: it must hold its first values again when the capture is written."""
-        key = self.new_id() if key is None else key
+        key = self.new_id()
         self.entries[key], self.tensors[key] = Stored(role=role, name=name, **details), tensor.detach()
         return key
 
     def adopt(self, tensor: torch.Tensor, role: Role, name: str) -> int:
         """Store a tensor that the step may use."""
-        known = self.id_of(tensor)
-        return self.bind(tensor, self.store(tensor, role, name)) if known is None else known
+        if (known := self.id_of(tensor)) is not None:
+            return known
+        frozen = True if role == "weight" and not tensor.requires_grad else None
+        return self.bind(tensor, self.store(tensor, role, name, frozen=frozen))
 
     def adopt_state(self, tree: Any, name: str) -> Any:
         """The tree with references in the place of its tensors and arrays."""

@@ -19,14 +19,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from nanhunt.capture import aten, intercept
-from nanhunt.capture.format import BACKWARD, FUNCTION, GRAD, LEAF, RAISED, UPDATE, Body, Op
+from nanhunt.capture.format import BACKWARD, FUNCTION, GRAD, LEAF, RAISED, UPDATE, Body, Op, Role
 from nanhunt.capture.health import count_non_finite
 from nanhunt.capture.intercept import Line, unrecorded
 from nanhunt.capture.ledger import Ledger
 from nanhunt.capture.memory import RawMemory, Undo
 from nanhunt.capture.nesting import substitute, tensors_in
 from nanhunt.capture.state import Trainee, weights_of
-from nanhunt.capture.trees import Ref
+from nanhunt.capture.trees import Ref, refs_in
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _DRAWS_WITHIN = ("attention", "rnn", "rrelu", "dropout")  # these compute as well as draw, so they must run again
@@ -51,7 +51,8 @@ class Recorder(TorchDispatchMode):
         self._paths = {module: path or None for path, module in trainee.root.named_modules()}
         self._modules: list[str | None] = [None]
         self._into: list[Op] | None = self.ops  # None while autograd runs
-        self._checkpoints = self._custom_forwards = 0
+        self._checkpoints = 0
+        self._custom_function: str | None = None  # the one whose forward is running
         self._leaves: dict[torch.Tensor, torch.Tensor | None] = {}  # with the gradient that each had
         self._functions: dict[Any, Op] = {}  # by autograd node, until the backward is recorded
         self._allocations: dict[int, Op] = {}
@@ -122,6 +123,7 @@ class Recorder(TorchDispatchMode):
             # Unless its contents are read, it may as well hold zeros.
             op.op, op.args = "aten::zeros", [list(result.shape)]
             op.kwargs, op.results = {"dtype": result.dtype, "device": result.device}, [self._ledger.bind(result)]
+            op.label = self._custom_function
             self._allocations[op.results[0]] = op  # type: ignore[index]
             self._raw.allocated(op.results[0], result)  # type: ignore[arg-type]
         elif name == "native_dropout" and args[2] is not False and 0 < args[1] < 1:
@@ -132,6 +134,8 @@ class Recorder(TorchDispatchMode):
             )
             self._emit("aten::div.Scalar", [Ref(op.results[0]), 1 - args[1]], results=[result[0]])  # type: ignore[arg-type]
         else:
+            if not operands and any(argument.name == "dtype" for argument in func._schema.arguments):
+                op.kwargs = (op.kwargs or {}) | {"dtype": result.dtype}  # a replay has another default
             op.results = [self._ledger.bind(each) if new else None for each, new in zip(results, is_new, strict=True)]
         return result
 
@@ -158,11 +162,14 @@ class Recorder(TorchDispatchMode):
     def _keep_raw(self, contents: dict[int, torch.Tensor]) -> None:
         for key, raw in contents.items():
             op = self._allocations[key]
-            stored = self._ledger.store(raw, "uninitialised", f"empty_{key}", source=op.source)
+            role: Role = "constant" if op.label else "uninitialised"
+            if op.label:  # the usual way to hand a kernel its output
+                self.notes.add(f"{op.label} seems to run a kernel from outside PyTorch. Its result is a fixed value.")
+            stored = self._ledger.store(raw, role, f"empty_{key}")
             op.op, op.args, op.kwargs = "aten::clone", [Ref(stored)], None
 
     def _emit(self, name: str, args: list[Any], kwargs: Any = None, results: Any = (), **details: Any) -> Op:
-        in_checkpoint = self._checkpoints and not self._custom_forwards
+        in_checkpoint = self._checkpoints and not self._custom_function
         op = Op(
             op=name,
             args=self.refer(args),
@@ -216,25 +223,25 @@ class Recorder(TorchDispatchMode):
             self._modules.pop()
 
     def _function(self, apply: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._into is not self.ops or self._custom_forwards:
+        if self._into is not self.ops or self._custom_function:
             return apply(*args, **kwargs)
         inputs = self.refer([each if isinstance(each, torch.Tensor) else None for each in args])
         # A reentrant checkpoint's forward runs without gradients only to save memory.
         is_checkpoint = function is CheckpointFunction and torch.is_grad_enabled()
         self._checkpoints += is_checkpoint
-        self._custom_forwards += not is_checkpoint
+        self._custom_function = None if is_checkpoint else function.__name__
         try:
             result = apply(*args, **kwargs)
         finally:
             self._checkpoints -= is_checkpoint
-            self._custom_forwards -= not is_checkpoint
+            self._custom_function = None
         outputs = [
             each if isinstance(each, torch.Tensor) else None
             for each in (result if isinstance(result, tuple) else [result])
         ]
         nodes = [each.grad_fn for each in outputs if each is not None and each.grad_fn is not None]
         if not is_checkpoint and (nodes or self._checkpoints):
-            op = self._emit(FUNCTION, [inputs, outputs], results=outputs, label=function.__name__)
+            op = self._emit(FUNCTION, [inputs, outputs, []], results=outputs, label=function.__name__)
             if nodes:
                 self._functions[nodes[0]] = op
             else:
@@ -252,14 +259,16 @@ class Recorder(TorchDispatchMode):
             gradients = backward(node, *cotangents)
             body.results = self.refer(list(gradients) if isinstance(gradients, tuple) else [gradients])
         self._modules.pop()
-        op.body = body
+        _close(op, body)
         return gradients
 
     def _autograd(self, run: Callable[..., Any], outputs: Any, cotangents: Any, *args: Any, **kwargs: Any) -> Any:
         if self._into is not self.ops:
             return run(outputs, cotangents, *args, **kwargs)
         _, create_graph, inputs = args[:3]
-        roots = self.refer([list(outputs), list(cotangents)])
+        with unrecorded():
+            given = [None if each is None or (each.numel() == 1 and each == 1) else each for each in cotangents]
+        roots = self.refer([list(outputs), given])
         if not kwargs["accumulate_grad"]:
             op = self._emit(GRAD, [*roots, list(inputs)], {"create_graph": create_graph})
             self.ops.pop()
@@ -289,7 +298,18 @@ class Recorder(TorchDispatchMode):
     def _update(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         weights = [weight for weight in weights_of(optimizer) if weight.grad is not None]
         index = self._trainee.optimizers.index(optimizer)
-        op = self._emit(UPDATE, [weights, [weight.grad for weight in weights]], {"optimizer": index}, body=Body())
-        assert op.body is not None
-        with self._writing_into(op.body.ops):
-            return step(*args, **kwargs)
+        op = self._emit(UPDATE, [weights, [weight.grad for weight in weights], []], {"optimizer": index})
+        body = Body()
+        with self._writing_into(body.ops):
+            result = step(*args, **kwargs)
+        _close(op, body)
+        return result
+
+
+def _close(op: Op, body: Body) -> None:
+    """Hand the body, as further parameters, the tensors from outside that it uses."""
+    own = {*body.parameters, *(key for inner in body.ops for key in inner.results)}
+    used = dict.fromkeys([*(key for inner in body.ops for key in inner.operands), *refs_in(body.results)])
+    free = [key for key in used if key not in own]
+    body.parameters += free
+    op.args[-1], op.body = [Ref(key) for key in free], body

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 import nanhunt
 from nanhunt.capture import aten, intercept
 from nanhunt.capture.calls import Replay
-from nanhunt.capture.format import BACKWARD, RAISED, UPDATE, Capture, Manifest, SavedOptimizer, every_op
+from nanhunt.capture.format import BACKWARD, RAISED, UPDATE, Capture, Manifest, SavedOptimizer
 from nanhunt.capture.ledger import Ledger
 from nanhunt.capture.nesting import find
 from nanhunt.capture.recorder import Recorder
@@ -27,7 +27,9 @@ _OPS_IN_A_CHECK = 8  # between a NaN and the Python code that raises over it, as
 class Recording:
     """The trainee's present state and a batch, and then the ops that run on them."""
 
-    def __init__(self, trainee: Trainee, batch: Any, settings: list[list[dict[str, Any]]]) -> None:
+    def __init__(
+        self, trainee: Trainee, batch: Any, settings: list[list[dict[str, Any]]], target: torch.Tensor | None = None
+    ) -> None:
         self._ledger = ledger = Ledger()
         weights = trainee.weights()
         for name, weight in weights.items():
@@ -36,6 +38,8 @@ class Recording:
             ledger.adopt(buffer, "buffer", name)
         for name, tensor in find(batch, torch.Tensor):
             ledger.adopt(tensor, "input", name or "batch")
+        if target is not None:
+            ledger.store(target, "target", "target")
         names = {weight: name for name, weight in weights.items()}
         self._state = Manifest.model_construct(
             versions={"nanhunt": nanhunt.__version__, "torch": str(torch.__version__)},
@@ -61,12 +65,10 @@ class Recording:
             notes = [*notes, f"The recording ends at a {type(self.error).__name__}: {self.error!s:.300}"]
         if self.recorder.last_nan is not None:
             outputs = self.recorder.last_nan[1]
-        state = [key for key, entry in ledger.entries.items() if entry.role in ("weight", "buffer", "input", "state")]
+        state = [key for key, entry in ledger.entries.items() if entry.role not in ("constant", "uninitialised")]
         ends = [index for index, op in enumerate(ops) if op.op in (BACKWARD, UPDATE) or op.seen is not None]
         ops = aten.needed(ops, state + refs_in(outputs), ends)
-        used = {*state, *refs_in(outputs)}
-        for op in every_op(ops):
-            used.update(op.operands, refs_in(op.body and op.body.results))
+        used = {*state, *refs_in(outputs), *(key for op in ops for key in op.operands)}
         entries = {key: entry for key, entry in ledger.entries.items() if key in used}
         sources = ledger.sources(started)
         if edited := sorted({source.file for source in sources if source.code is None}):
