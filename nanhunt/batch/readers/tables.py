@@ -147,6 +147,8 @@ class _Table:
 
     def check_widths(self) -> None:
         width = max(_filled(self.headings), *(_filled(row.cells) for row in self.rows))
+        if not any(self.headings) and len(self.rows[0].cells) > width:  # a margin, or pandas' column of NaN
+            self.decisions.append(f"Left out the empty cells that end every row of {self.name}.")
         for row in self.rows:
             if len(row.cells) < width:
                 usual = Counter(len(each.cells) for each in self.rows).most_common(1)[0][0]
