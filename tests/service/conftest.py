@@ -58,3 +58,13 @@ def deploy(tmp_path):
             return deployment.start()
 
         yield start
+
+
+@pytest.fixture(scope="package")
+def service(tmp_path_factory, no_outside_settings):
+    """One running service, for tests that leave it as they find it."""
+    deployment = Deployment(tmp_path_factory.mktemp("service"), ["serve"], max_upload_mb=2)
+    try:
+        yield deployment.start()
+    finally:
+        deployment.close()

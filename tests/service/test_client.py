@@ -14,18 +14,9 @@ import pytest
 from nanhunt import BadInput, CouldNotFinish
 from nanhunt_app import cli, client
 from nanhunt_app.client import Client
-from tests.service.harness import REPAIRED, TOKENS, Deployment, bearer, until, write_program
+from tests.service.harness import REPAIRED, TOKENS, bearer, until, write_program
 
 RISKY = "report(risks=[{'code': 'headroom', 'message': 'Close to the limit.'}])"
-
-
-@pytest.fixture(scope="module")
-def service(tmp_path_factory):
-    deployment = Deployment(tmp_path_factory.mktemp("service"), ["serve"], max_upload_mb=2)
-    try:
-        yield deployment.start()
-    finally:
-        deployment.close()
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@ import asyncio
 import time
 
 import pytest
+from fastapi import Request
 
 from nanhunt_app.web.people import COOKIE, SESSION_S
 from tests.service.harness import TOKENS, bearer
@@ -112,6 +113,18 @@ def test_only_the_gradio_routes_that_the_form_needs_are_open(http):
         "upload/../file=x",
     ):
         assert http.get(f"/gradio_api/{tail}").status_code == 404
+
+
+def test_an_event_may_name_only_an_uploaded_file(http):
+    @http.app.post("/gradio_api/run/predict")
+    async def echo(request: Request):
+        return await request.json()
+
+    form = http.bench.store.form
+    event = {"data": [[{"path": f"{form}/digest/model.pt"}]]}
+    assert http.post("/gradio_api/run/predict", json=event).json() == event
+    for path in ("http://localhost/model.pt", f"{form}/../jobs/bob", "model.pt", "", None):
+        assert http.post("/gradio_api/run/predict", json={"data": [[{"path": path}]]}).status_code == 422
 
 
 def test_other_bodies_are_small(browser):

@@ -1,6 +1,5 @@
 """The one gate in front of every route, Gradio's included. It answers before any of the body is read."""
 
-import re
 from urllib.parse import urlencode, urlsplit
 
 from starlette.datastructures import MutableHeaders
@@ -12,6 +11,7 @@ from starlette.websockets import WebSocketClose
 
 from nanhunt_app.contract import API
 from nanhunt_app.jobs import Jobs, Refusal
+from nanhunt_app.web import gradio_gate
 from nanhunt_app.web.people import People
 from nanhunt_app.web.problems import problem
 from nanhunt_app.web.sign_in import SIGN_IN
@@ -19,12 +19,6 @@ from nanhunt_worker.settings import MB, is_loopback
 
 PROBES = ("/healthz", "/readyz")
 PUBLIC = (SIGN_IN, f"{API}/openapi.json")
-FORM_UPLOAD = "/gradio_api/upload"
-# Of Gradio's routes, only those that the form needs. Others serve any cached upload, or fetch from other hosts.
-GRADIO = re.compile(r"/(gradio_api|monitoring|login|logout|file|proxy)")
-GRADIO_OPEN = re.compile(
-    r"/gradio_api/(upload|upload_progress|queue/join|queue/data|run/predict|heartbeat/\w+|cancel|reset|info|app_id)/?"
-)
 SMALL_BODY = MB
 HEADERS = {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "SAMEORIGIN", "Referrer-Policy": "same-origin"}
 
@@ -36,6 +30,9 @@ class Guard:
         self._loopback_only = not settings.tokens and not settings.allow_anonymous
         self._app = app
         self._for_small_bodies = RequestBodyLimitMiddleware(app, SMALL_BODY)
+        self._for_form_events = RequestBodyLimitMiddleware(
+            gradio_gate.UploadedFilesOnly(app, jobs.store.form), SMALL_BODY
+        )
         self._for_form_uploads = RequestBodyLimitMiddleware(app, settings.max_upload_mb * MB + SMALL_BODY)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -53,12 +50,14 @@ class Guard:
         path = request.scope["path"]
         if path not in PROBES and (refusal := self._refusal(request, path)):
             return refusal
-        if path == FORM_UPLOAD:
+        if path == gradio_gate.UPLOAD:
             try:
                 self._jobs.check_disk(int(request.headers.get("content-length", 0)))
             except Refusal as error:
                 return problem(error.status, str(error))
             return self._for_form_uploads
+        if path in gradio_gate.EVENTS:
+            return self._for_form_events
         counts_its_own_body = (request.method, path) == ("POST", f"{API}/jobs")
         return self._app if counts_its_own_body else self._for_small_bodies
 
@@ -73,7 +72,7 @@ class Guard:
         request.state.owner = self._people.identify(request)
         if request.state.owner is None:
             return _ask_for_token(request, path)
-        if GRADIO.match(path) and not GRADIO_OPEN.fullmatch(path):
+        if gradio_gate.is_closed(path):
             return problem(404, "Not Found")
         return None
 
