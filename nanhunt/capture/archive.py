@@ -2,22 +2,22 @@
 
 import tempfile
 import zipfile
-import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import safetensors.torch
 import torch
 from pydantic import ValidationError
-from safetensors import SafetensorError
 
+from nanhunt.backends.failures import raise_if_out_of_memory, short_message
 from nanhunt.capture.format import VERSION, Capture, Manifest
-from nanhunt.errors import BadInput
+from nanhunt.errors import BadInput, NanhuntError
 
 MANIFEST = "nanhunt-capture.json"
 TENSORS = "tensors.safetensors"
 MAX_MANIFEST_BYTES = 512 * 2**20
-_AGAIN = "Use the zip as nanhunt.watch wrote it."
-_UNREADABLE = (OSError, EOFError, RuntimeError, ValueError, KeyError, zipfile.BadZipFile, zlib.error, SafetensorError)
+_AGAIN = "Use the zip as nanhunt.watch wrote it, and the release of PyTorch that you trained with."
 
 
 def write_capture(capture: Capture, path: Path) -> None:
@@ -37,17 +37,23 @@ def write_capture(capture: Capture, path: Path) -> None:
 
 
 def read_capture(path: Path) -> Capture:
+    with refusing_damage(path), zipfile.ZipFile(path) as archive:
+        manifest = _parse(_member(archive, MANIFEST, MAX_MANIFEST_BYTES), path)
+        # Weights hardly compress, so a member far larger than its zip is no capture.
+        stored = safetensors.torch.load(_member(archive, TENSORS, 2**26 + 10 * path.stat().st_size))
+        return Capture(manifest, {key: stored[str(key)].to(dtype=each.dtype) for key, each in manifest.tensors.items()})
+
+
+@contextmanager
+def refusing_damage(path: Path) -> Iterator[None]:
+    """What a capture holds goes to zipfile, safetensors, NumPy and torch, which object to it in many ways."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            manifest = _parse(_member(archive, MANIFEST, MAX_MANIFEST_BYTES), path)
-            # Weights hardly compress, so a member far larger than its zip is no capture.
-            stored = safetensors.torch.load(_member(archive, TENSORS, 2**26 + 10 * path.stat().st_size))
-        tensors = {key: stored[str(key)].to(dtype=entry.dtype) for key, entry in manifest.tensors.items()}
-    except BadInput:
+        yield
+    except NanhuntError:
         raise
-    except (*_UNREADABLE, TypeError) as error:
-        raise BadInput(f"{path.name} is not a readable capture: {error!s:.200}.", _AGAIN) from None
-    return Capture(manifest, tensors)
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        raise BadInput(f"{path.name} is not a usable capture: {short_message(error).rstrip('.')}.", _AGAIN) from error
 
 
 def _member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:

@@ -6,7 +6,7 @@ The capture's uses of torch's private hooks are all here.
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -71,6 +71,11 @@ def around_autograd(wrapper: Around) -> AbstractContextManager[None]:
     backward() and autograd.grad() both end here, wherever they were called.
     """
     return around(torch.autograd, "_engine_run_backward", wrapper)
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Compiled kernels show no ops. Importing the compiler only to switch it off would take seconds."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def scaler_switched_off(scaler: torch.amp.GradScaler) -> AbstractContextManager[None]:

@@ -59,6 +59,10 @@ class Recorder(TorchDispatchMode):
         self._undo, self._raw = Undo(), RawMemory()
         self._boundary: FrameType | None = None
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `recording` switches it off
+
     @contextmanager
     def recording(self) -> Iterator[None]:
         self._boundary = sys._getframe(2)
@@ -66,6 +70,7 @@ class Recorder(TorchDispatchMode):
             self._take_leaf(weight)
         try:
             with ExitStack() as attached:
+                attached.enter_context(intercept.uncompiled())
                 attached.enter_context(intercept.around_modules(self._module))
                 attached.enter_context(intercept.around_functions(self._function))
                 attached.enter_context(intercept.around_function_backwards(self._function_backward))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from nanhunt.capture.archive import read_capture
+from nanhunt.capture.archive import read_capture, refusing_damage
 from nanhunt.capture.format import Capture, SavedOptimizer
 from nanhunt.capture.nesting import substitute
 from nanhunt.capture.state import Models, Optimizers, RandomState, Trainee, weights_of
@@ -34,21 +34,20 @@ def restore(
             f"The capture holds {len(manifest.optimizers)} optimizers, not {len(trainee.optimizers)}.", _SAME_MODEL
         )
 
-    with torch.no_grad():
+    names = {weight: name for name, weight in weights.items()}
+    device = next((weight.device for weight in weights.values()), None)
+    with refusing_damage(Path(path)), torch.no_grad():
+        batch = substitute(materialise(manifest.batch, capture), torch.Tensor, lambda tensor: tensor.to(device))
+        for each, saved in zip(trainee.optimizers, manifest.optimizers, strict=False):
+            load_state(each, saved, capture, names)
+            _follow_schedule(each, materialise(saved.groups, capture))
+        if scaler is not None and manifest.scaler:
+            scaler.load_state_dict(manifest.scaler)
+        RandomState(**materialise(manifest.random, capture)).restore()
         for name in targets.keys() & values.keys():
             targets[name].copy_(values[name])
-    for weight in weights.values():
-        weight.grad = None
-    names = {weight: name for name, weight in weights.items()}
-    for each, saved in zip(trainee.optimizers, manifest.optimizers, strict=False):
-        load_state(each, saved, capture, names)
-        _follow_schedule(each, materialise(saved.groups, capture))
-    if scaler is not None and manifest.scaler:
-        scaler.load_state_dict(manifest.scaler)
-    if manifest.random:
-        RandomState(**materialise(manifest.random, capture)).restore()
-    device = next((weight.device for weight in weights.values()), None)
-    return substitute(materialise(manifest.batch, capture), torch.Tensor, lambda tensor: tensor.to(device))
+            targets[name].grad = None
+    return batch
 
 
 def materialise(tree: Any, capture: Capture) -> Any:

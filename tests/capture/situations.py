@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import nanhunt
+
 
 class Net(nn.Module):
     def __init__(self, middle=None):
@@ -204,6 +206,35 @@ def adversarial(run, batch):
     critic.requires_grad_(True)
 
 
+class Lion(torch.optim.Optimizer):
+    def __init__(self, weights, lr):
+        super().__init__(weights, {"lr": lr})
+
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+                weight.data.sub_(momentum.lerp(weight.grad, 0.1).sign(), alpha=group["lr"])
+                momentum.lerp_(weight.grad, 0.01)
+
+
+class Sequence(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.recur, self.attend = nn.LSTM(2, 2, batch_first=True), nn.TransformerEncoderLayer(2, 1, 4, 0.0)
+        self.position = nn.Embedding(4, 2)
+
+    def forward(self, x):
+        steps = x.view(-1, 4, 2) + self.position(torch.arange(4))
+        return self.attend(self.recur(steps)[0]).flatten(1)
+
+
+def compiled():
+    run = single()
+    run.model.compile(backend="aot_eager")
+    return run
+
+
 def scaler():
     return torch.amp.GradScaler("cpu", init_scale=2.0**19)
 
@@ -224,6 +255,9 @@ SITUATIONS = {
     "checkpoint outside the model": (single, checkpoint_outside),
     "branches and other randomness": (lambda: single(Whimsical()), edits_in_place),
     "a distribution as output": (policy, sampled),
+    "an optimizer of the user's": (lambda: single(kind=Lion), accumulated_and_clipped),
+    "recurrence and attention": (lambda: single(Sequence()), plain),
+    "torch.compile": (compiled, plain),
     "two optimizers": (pair, adversarial),
 }
 
@@ -234,6 +268,17 @@ def start(name):
     random.seed(0)
     build, step = SITUATIONS[name]
     return build(), step
+
+
+def captured(name, folder):
+    """A run after some healthy steps, its step function, and the capture of the step that then failed."""
+    run, step = start(name)
+    watch = nanhunt.watch(*run.watched(), out=folder, scaler=run.scaler, on_failure="skip")
+    for seed in range(9):
+        batch = make_batch(seed, gain=float(seed < 8))
+        with watch.step(batch):
+            step(run, batch)
+    return run, step, watch.captures[0]
 
 
 def assert_same(first, second):

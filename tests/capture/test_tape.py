@@ -10,18 +10,7 @@ from nanhunt.backends.tape.machine import Machine
 from nanhunt.capture.archive import read_capture
 from nanhunt.options import Options
 from nanhunt.trace import Probe
-from tests.capture.situations import SITUATIONS, make_batch, start
-
-
-def captured(name, folder):
-    """A run after some healthy steps, its step function, and the capture of the step that then failed."""
-    run, step = start(name)
-    watch = nanhunt.watch(*run.watched(), out=folder, scaler=run.scaler, on_failure="skip")
-    for seed in range(9):
-        batch = make_batch(seed, gain=float(seed < 8))
-        with watch.step(batch):
-            step(run, batch)
-    return run, step, watch.captures[0]
+from tests.capture.situations import SITUATIONS, captured
 
 
 def with_gain(backend, gain):

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from nanhunt.backends.failures import raise_if_out_of_memory, short_message
 from nanhunt.backends.pytorch.arrays import to_array, to_tensor
 from nanhunt.backends.pytorch.backend import TorchBackend
 from nanhunt.backends.pytorch.fx_interpreter import Interpreter
@@ -19,7 +18,7 @@ from nanhunt.backends.tape.nodes import Writer, read_pass
 from nanhunt.backends.tape.passes import failing_pass, highest_id
 from nanhunt.backends.tape.updates import Update
 from nanhunt.batch.model import Batch, InputSpec, Signature
-from nanhunt.capture.archive import read_capture, write_capture
+from nanhunt.capture.archive import read_capture, refusing_damage, write_capture
 from nanhunt.capture.format import BACKWARD, FUNCTION, GRAD, Capture, Op
 from nanhunt.capture.trees import Ref
 from nanhunt.errors import BadInput
@@ -33,22 +32,14 @@ RAW_MAGNITUDE = 1e15  # memory that was never written, and held values beyond th
 
 def open_tape(path: Path, options: Options) -> "TapeBackend":
     capture = read_capture(path)
-    try:
-        with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.random.fork_rng(),
-            torch.autocast("cpu", enabled=False),
-        ):
-            return TapeBackend(capture, options)
-    except BadInput:
-        raise
-    except (ValueError, TypeError, LookupError, AttributeError, AssertionError, RuntimeError, ArithmeticError) as error:
-        raise_if_out_of_memory(error)
-        raise BadInput(
-            f"The ops in {path.name} cannot be replayed: {short_message(error)}",
-            f"If it is not damaged, use the PyTorch that wrote it: {capture.manifest.versions.get('torch')!s:.30}.",
-        ) from error
+    with (
+        refusing_damage(path),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.random.fork_rng(),
+        torch.autocast("cpu", enabled=False),
+    ):
+        return TapeBackend(capture, options)
 
 
 class TapeBackend(TorchBackend):
