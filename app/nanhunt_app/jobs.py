@@ -62,7 +62,7 @@ class DiskFull(Refusal):
     status = 507
 
     def __init__(self) -> None:
-        super().__init__("The service's disk is full. Delete jobs that you no longer need, or tell the operator.")
+        super().__init__("The service's disk is too full. Delete jobs that you no longer need, or tell the operator.")
 
 
 class Draft:

@@ -196,3 +196,8 @@ def test_a_job_that_fills_the_disk_is_stopped(bench, hanging, monkeypatch):
     monkeypatch.setattr(bench.store, "free_bytes", lambda: 0)
     supervised.result(60)
     assert "disk filled up" in bench.view(folder).error
+
+
+def test_a_child_with_no_room_to_say_why_it_ended_is_not_called_a_crash(bench, monkeypatch):
+    monkeypatch.setattr(bench.store, "free_bytes", lambda: 0 if bench.store.unfinished() else 1 << 40)
+    assert "disk filled up" in bench.run("import os; os._exit(1)").error

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 class Broker:
     def __init__(self, settings: Settings) -> None:
-        url = settings.broker_url.get_secret_value() if settings.broker_url else "memory://"
+        url = settings.broker_url.get_secret_value() if settings.broker_url else "memory://localhost/"
         if settings.broker_url and not url.startswith(("redis://", "rediss://")):
             raise BadInput("NANHUNT_BROKER_URL must start with redis:// or rediss://.")
         self.celery = Celery("nanhunt", set_as_current=False)

@@ -28,6 +28,10 @@ class ServerLost(CouldNotFinish):
 
 
 class Launcher:
+    _server: subprocess.Popen[bytes]
+    _child: psutil.Process | None
+    _is_warm: bool
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._open()
@@ -83,8 +87,7 @@ class Launcher:
         if self._settings.device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""
         mode = "unconfined" if self._settings.allow_unconfined else "confined"
-        self._child: psutil.Process | None = None
-        self._is_warm = False
+        self._child, self._is_warm = None, False
         self._server = subprocess.Popen(
             [sys.executable, "-P", *PROGRAM, self._settings.data, mode],
             env=environment,
@@ -96,6 +99,7 @@ class Launcher:
         self._expect("confined")
 
     def _has_news(self, seconds: float) -> bool:
+        assert self._server.stdout
         return bool(select.select([self._server.stdout], [], [], seconds)[0])
 
     def _expect(self, wanted: str) -> str:

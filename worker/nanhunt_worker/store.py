@@ -9,6 +9,7 @@ trash/           folders on their way out
 """
 
 import errno
+import os
 import re
 import secrets
 import shutil
@@ -143,7 +144,8 @@ class Store:
         write_atomically(draft.path / "job.json", submission.model_dump_json())
         job.path.parent.mkdir(exist_ok=True)
         with suppress(FileExistsError):  # the link comes first, so that no job is ever missing from the queue
-            (self._queue / job_id).symlink_to(Path("..", self._jobs.name, owner, job_id))
+            (link := self._queue / job_id).symlink_to(Path("..", self._jobs.name, owner, job_id))
+            os.utime(link, ns=(time.time_ns(),) * 2, follow_symlinks=False)  # the kernel's own stamp is too coarse
         sync(self._queue)
         try:
             draft.path.rename(job.path)

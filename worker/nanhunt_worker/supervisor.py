@@ -123,6 +123,8 @@ class Supervisor:
             if (progress := harvest.read_progress(order)) and progress != attempt.progress:
                 attempt.progress = progress
                 job.note(attempt, durable=False)
+        if status != 0 and self._store.free_bytes() < MB:  # the child had no room even to say so
+            return _failed(DISK_FULL)
         return _conclude(job, order, status)
 
 
