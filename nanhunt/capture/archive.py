@@ -22,10 +22,7 @@ _AGAIN = "Use the zip as nanhunt.watch wrote it, and the release of PyTorch that
 
 def write_capture(capture: Capture, path: Path) -> None:
     """The file appears whole or not at all."""
-    tensors = {
-        str(key): tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for key, tensor in capture.tensors.items()
-    }
+    tensors = {name: part for key, tensor in capture.tensors.items() for name, part in _parts(key, tensor).items()}
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as scratch:
         loose, packed = Path(scratch, TENSORS), Path(scratch, "capture")
@@ -41,7 +38,9 @@ def read_capture(path: Path) -> Capture:
         manifest = _parse(_member(archive, MANIFEST, MAX_MANIFEST_BYTES), path)
         # Weights hardly compress, so a member far larger than its zip is no capture.
         stored = safetensors.torch.load(_member(archive, TENSORS, 2**26 + 10 * path.stat().st_size))
-        return Capture(manifest, {key: stored[str(key)].to(dtype=each.dtype) for key, each in manifest.tensors.items()})
+        return Capture(
+            manifest, {key: _whole(key, stored).to(dtype=each.dtype) for key, each in manifest.tensors.items()}
+        )
 
 
 @contextmanager
@@ -54,6 +53,25 @@ def refusing_damage(path: Path) -> Iterator[None]:
     except Exception as error:
         raise_if_out_of_memory(error)
         raise BadInput(f"{path.name} is not a usable capture: {short_message(error).rstrip('.')}.", _AGAIN) from error
+
+
+def _parts(key: int, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    parts = {str(key): tensor.detach()}
+    if tensor.layout != torch.strided:
+        sparse = tensor.detach().to_sparse_coo().coalesce()
+        parts = {
+            str(key): sparse.values(),
+            f"{key}.indices": sparse.indices(),
+            f"{key}.size": torch.tensor(sparse.shape),
+        }
+    return {name: part.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, part in parts.items()}
+
+
+def _whole(key: int, stored: dict[str, torch.Tensor]) -> torch.Tensor:
+    if f"{key}.indices" not in stored:
+        return stored[str(key)]
+    size = stored[f"{key}.size"].tolist()
+    return torch.sparse_coo_tensor(stored[f"{key}.indices"], stored[str(key)], size, check_invariants=True)
 
 
 def _member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:

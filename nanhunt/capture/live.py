@@ -3,24 +3,28 @@
 import inspect
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from nanhunt import dtypes
 from nanhunt.backends.failures import raise_if_out_of_memory, short_message
 from nanhunt.backends.pytorch.arrays import to_tensor, torch_dtype
+from nanhunt.backends.pytorch.autocast import cast_for
 from nanhunt.backends.pytorch.kernels import HalfOnCpu
 from nanhunt.capture.archive import write_capture
+from nanhunt.capture.format import FUNCTION
 from nanhunt.capture.nesting import substitute, tensors_in
+from nanhunt.capture.recorder import Recorder
 from nanhunt.capture.rehearsal import Recording
 from nanhunt.capture.state import Snapshot, Trainee
 from nanhunt.errors import BadInput
+from nanhunt.graph.model import Site
 from nanhunt.options import Options
 
 
@@ -36,7 +40,7 @@ def record(model: nn.Module, batch_objects: Sequence[Any], options: Options, fol
         attributes = [(vars(module), dict(vars(module))) for module in trainee.root.modules()]
         try:
             recording = Recording(trainee, call.arguments, [], target)
-            outputs = _run(trainee, call, recording, options)
+            outputs = _run(trainee, call, recording, options, device)
             capture = recording.capture(time.time(), [], outputs, live=True)
         finally:
             for current, saved in attributes:  # counters and caches that the forward pass set
@@ -83,7 +87,9 @@ def _by_name(signature: inspect.Signature, entries: Mapping[str, Any], options: 
     return (), kwargs, entries.get(target_name or "")
 
 
-def _run(trainee: Trainee, call: inspect.BoundArguments, recording: Recording, options: Options) -> Any:
+def _run(
+    trainee: Trainee, call: inspect.BoundArguments, recording: Recording, options: Options, device: torch.device
+) -> Any:
     model, recorder = trainee.root, recording.recorder
     if options.mode is not None:
         model.train(options.mode == "train")
@@ -99,12 +105,17 @@ def _run(trainee: Trainee, call: inspect.BoundArguments, recording: Recording, o
     try:
         with ExitStack() as modes:
             modes.enter_context(HalfOnCpu())
-            modes.enter_context(recorder.recording())
             if options.precision in dtypes.OF_AUTOCAST:
-                modes.enter_context(_KeepWidening())
+                half = torch_dtype(dtypes.OF_AUTOCAST[options.precision])
+                modes.enter_context(torch.autocast(device.type, half, cache_enabled=False))
+                modes.enter_context(_CudaAutocast(half))
+            modes.enter_context(recorder.recording())
             outputs = tensors_in(model(*call.args, **call.kwargs))
-            recorder.last_nan = None
-            return recorder.refer(outputs)
+            recorder.find_nan, recorder.last_nan = False, None
+            references = recorder.refer(outputs)
+            if options.loss != "none":
+                _record_custom_backwards(recorder, outputs)
+            return references
     except Exception as error:
         raise_if_out_of_memory(error)
         recording.error = error
@@ -119,13 +130,25 @@ def _run(trainee: Trainee, call: inspect.BoundArguments, recording: Recording, o
             tensor.data = data
 
 
-class _KeepWidening(TorchFunctionMode):
-    """Autocast is applied to the tape later. In this float32 run, `.float()` would do nothing and leave no op."""
+def _record_custom_backwards(recorder: Recorder, outputs: list[torch.Tensor]) -> None:
+    """They are Python code, which shows its ops only by running. The engine will choose the real loss."""
+    roots = [each for each in outputs if each.requires_grad]
+    forward_ops = len(recorder.ops)
+    if roots and any(op.op == FUNCTION for op in recorder.ops):
+        with suppress(RuntimeError):  # the replay says which backward is missing
+            torch.autograd.backward(roots, [torch.ones_like(each) for each in roots])
+    del recorder.ops[forward_ops:]
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        to_float32 = func is torch.Tensor.to and any(each is torch.float32 for each in (*args, *kwargs.values()))
-        result = func(*args, **kwargs)
-        if (to_float32 or func is torch.Tensor.float) and result is args[0]:
-            return result.to(torch.float32, copy=True)
-        return result
+
+class _CudaAutocast(TorchDispatchMode):
+    """The casts that the CPU's autocast lacks. The replay makes them too, but the model must see their types."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if cast := cast_for(Site("", func._schema.name, {}, (), in_place=func._schema.is_mutable), self._dtype):
+            op, settings = cast
+            args = substitute(args, torch.Tensor, lambda each: op(each, *settings))
+        return func(*args, **(kwargs or {}))

@@ -29,7 +29,13 @@ from nanhunt.capture.state import Trainee, weights_of
 from nanhunt.capture.trees import Ref, refs_in
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-_DRAWS_WITHIN = ("attention", "rnn", "rrelu", "dropout")  # these compute as well as draw, so they must run again
+_DRAWS_WITHIN = (
+    "attention",
+    "rnn",
+    "rrelu",
+    "dropout",
+    "gamma",
+)  # these also compute, so they must run again
 
 
 class CannotRecord(RuntimeError):

@@ -19,6 +19,7 @@ _PRIVATE = (
     *("_unique", "_conj", "_neg_view", "_index_put_impl_", "_assert_async", "_efficientzerotensor", "_fake_quantize_"),
     *("_thnn_fused_", "_cudnn_rnn", "_cudnn_ctc_loss", "_addmm_activation", "_convolution", "_cholesky_solve_helper"),
     *("_native_multi_head_attention", "_transformer_encoder_layer_fwd", "_grouped_mm", "_int_mm", "_scaled_mm"),
+    *("_standard_gamma", "_dirichlet_grad", "_sparse_addmm", "_sparse_mm", "_sparse_sum", "_to_dense", "_coalesce"),
     *("_nested_tensor_from_mask", "__lshift__", "__rshift__", "_unsafe_masked_index", "_amp_foreach_non_finite"),
 )
 _TEXT_ARGUMENTS = (

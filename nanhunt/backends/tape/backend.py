@@ -18,6 +18,7 @@ from nanhunt.backends.tape.nodes import Writer, read_pass
 from nanhunt.backends.tape.passes import failing_pass, highest_id
 from nanhunt.backends.tape.updates import Update
 from nanhunt.batch.model import Batch, InputSpec, Signature
+from nanhunt.capture import aten
 from nanhunt.capture.archive import read_capture, refusing_damage, write_capture
 from nanhunt.capture.format import BACKWARD, FUNCTION, GRAD, Capture, Op
 from nanhunt.capture.trees import Ref
@@ -76,7 +77,8 @@ class TapeBackend(TorchBackend):
         self.recorded_history = manifest.history
         self.decisions = [] if manifest.live else self._whereabouts()
         self.not_checked = self._notes = [*manifest.notes, *self._limits()]
-        if lost := [op.label for op in held.forward if op.op == FUNCTION and op.body is None and not op.no_grad]:
+        lost = [op.label for op in held.forward if op.op == FUNCTION and op.body is None and not op.no_grad]
+        if lost and options.loss != "none":
             self.unverifiable = f"the backward of {lost[0]} was not recorded"
 
     def forward(
@@ -196,9 +198,8 @@ class TapeBackend(TorchBackend):
 
     def _limits(self) -> list[str]:
         limits = ["The tape holds the branches that were taken and the numbers that Python code read, and no hooks."]
-        forward = self._pass.forward
-        if any(op.op == "aten::scaled_dot_product_attention" and any(op.args[4:5]) for op in forward):
-            limits.append("The dropout inside fused attention is drawn anew.")
+        if redrawn := sorted({op.op for op in self._pass.forward if _draws(op)}):
+            limits.append(f"The random numbers inside {', '.join(redrawn)} are drawn anew.")
         if self._update and self._update.kind is None:
             limits.append(f"{self._update.saved.kind} is replayed as it was recorded, so its settings cannot be tried.")
         return limits
@@ -220,6 +221,13 @@ class TapeBackend(TorchBackend):
     def _note(self, sentence: str) -> None:
         if sentence not in self._notes:
             self._notes.append(sentence)
+
+
+def _draws(op: Op) -> bool:
+    if op.op == "aten::scaled_dot_product_attention":
+        return any(op.args[4:5])  # its dropout
+    known = aten.overload(op.op)
+    return known is not None and torch.Tag.nondeterministic_seeded in known.tags
 
 
 def _with_raw_memory(op: Op, capture: Capture) -> Op:
