@@ -4,6 +4,7 @@ Only the outermost calls are logged: a model, a custom Function or an optimizer'
 nothing attached. The log keeps none of the step's own tensors alive.
 """
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -53,7 +54,7 @@ class CallLog(TorchFunctionMode):
         self._see_through = see_through
         self._slots: dict[int, tuple[weakref.ref[torch.Tensor], _Slot]] = {}
         self._count = 0
-        self._thread = threading.get_ident()
+        self._owner = os.getpid(), threading.get_ident()  # a loader may start its workers inside the block
         self._attached: ExitStack | None = None
         self._in_call = False
         accelerator = torch.accelerator.current_accelerator()
@@ -67,7 +68,7 @@ class CallLog(TorchFunctionMode):
     def is_listening(self) -> bool:
         if torch.compiler.is_compiling():
             return False
-        return self._attached is not None and not self._in_call and threading.get_ident() == self._thread
+        return self._attached is not None and not self._in_call and (os.getpid(), threading.get_ident()) == self._owner
 
     def listen(self, on: bool) -> None:
         if on and self._attached is None:

@@ -25,4 +25,7 @@ class DrivenWatch(Watch):
         self._open.enter_context(self.step(batch, self._ids_of and self._ids_of(batch)))
 
     def end(self, error: BaseException | None = None) -> None:
-        self._open.__exit__(error and type(error), error, error and error.__traceback__)
+        if error is None:
+            self._open.close()
+        else:
+            self._open.__exit__(type(error), error, error.__traceback__)

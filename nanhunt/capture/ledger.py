@@ -47,7 +47,9 @@ class Ledger:
     def store(self, tensor: torch.Tensor, role: Role, name: str, **details: Any) -> int:
         """The tensor is not copied: it must hold its first values again when the capture is written."""
         key = self.new_id()
-        self.entries[key], self.tensors[key] = Stored(role=role, name=name, **details), tensor.detach()
+        self.entries[key] = Stored(role=role, name=name, **details)
+        # A write gives a sparse tensor new memory, so undoing it would not reach an alias.
+        self.tensors[key] = tensor.detach() if tensor.layout == torch.strided else tensor.detach().clone()
         return key
 
     def adopt(self, tensor: torch.Tensor, role: Role, name: str) -> int:

@@ -93,7 +93,9 @@ def _run(
     model, recorder = trainee.root, recording.recorder
     if options.mode is not None:
         model.train(options.mode == "train")
-    torch.manual_seed(options.seed)
+    torch.default_generator.manual_seed(options.seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(options.seed)
     # The tape keeps the values as they were given, but its ops must be those that run in the precision asked for.
     floats = [each for each in (*trainee.weights().values(), *trainee.buffers().values()) if each.is_floating_point()]
     inputs = [each for each in tensors_in(call.arguments) if each.is_floating_point()]

@@ -17,7 +17,7 @@ class Undo:
     """Copies the user's memory just before the recording first writes to it."""
 
     def __init__(self) -> None:
-        self._needs_no_copy: set[StorageWeakRef | None] = {None}
+        self._needs_no_copy: set[StorageWeakRef | None] = set()
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._generators: list[tuple[torch.Generator, torch.Tensor]] = []
 
@@ -25,7 +25,9 @@ class Undo:
         self._needs_no_copy |= set(map(storage_of, results)) - set(map(storage_of, operands))
 
     def before_write(self, tensor: torch.Tensor) -> None:
-        if (storage := storage_of(tensor)) not in self._needs_no_copy:
+        if tensor.layout != torch.strided:
+            self._copies.append((tensor, tensor.detach().clone()))
+        elif (storage := storage_of(tensor)) not in self._needs_no_copy:
             self._needs_no_copy.add(storage)
             whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
             self._copies.append((whole, whole.to("cpu", copy=True)))
@@ -34,8 +36,9 @@ class Undo:
         self._generators.append((generator, generator.get_state()))
 
     def apply(self) -> None:
-        for whole, copy in self._copies:
-            whole.copy_(copy)
+        with torch.no_grad():
+            for whole, copy in reversed(self._copies):
+                whole.copy_(copy)
         for generator, state in reversed(self._generators):
             generator.set_state(state)
 

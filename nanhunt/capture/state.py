@@ -41,10 +41,14 @@ class Trainee:
             for position, weight in enumerate(weights_of(optimizer)):
                 if id(weight) not in named:
                     weights[f"optimizer{index}.{position}"] = weight
-        return weights
+        return _initialised(weights)
 
     def buffers(self) -> dict[str, torch.Tensor]:
-        return dict(self.root.named_buffers())
+        return _initialised(dict(self.root.named_buffers()))
+
+
+def _initialised(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if not nn.parameter.is_lazy(tensor)}
 
 
 def weights_of(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -118,6 +122,7 @@ class Snapshot:
         """Copy what an update may change. The host has more room; the device is faster."""
         if self._copies is None:
             tensors = [weight for optimizer in self._trainee.optimizers for weight in weights_of(optimizer)]
+            tensors = [weight for weight in tensors if not nn.parameter.is_lazy(weight)]
             tensors += tensors_in([list(state.values()) for state in self._states])
             self._copies = {each: each.detach().to("cpu" if on_host else None, copy=True) for each in tensors}
 

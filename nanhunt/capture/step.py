@@ -136,7 +136,7 @@ class Step:
     def _update(self, optimizer: Optimizer, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._in_scaler:
             return original(*args, **kwargs)
-        closure = kwargs.pop("closure", None) or (args[0] if args else None)
+        closure: Any = kwargs.pop("closure", None) or (args[0] if args else None)
         was_listening = self.log.is_listening
 
         def checked_closure() -> Any:
@@ -180,7 +180,7 @@ class Step:
         settings = self.settings[self.trainee.optimizers.index(optimizer)] = settings_of(optimizer)
         if log_it:
             self.log.add_update(partial(_update_again, optimizer, settings))
-        weights = weights_of(optimizer)
+        weights = [weight for weight in weights_of(optimizer) if weight in self._names]
         self._add_gradients(weights, scaled)
         self.has_unused_gradients = False
         self.updates += 1
@@ -199,7 +199,7 @@ class Step:
         return True
 
     def _add_gradients(self, weights: list[torch.Tensor], scaled: bool) -> None:
-        gradients = {self._names[weight]: weight.grad for weight in weights if weight in self._names}
+        gradients = {self._names[weight]: weight.grad for weight in weights}
         self._gauge.add_norms(
             [Probe("gradient", name, each, scaled=scaled) for name, each in gradients.items() if each is not None]
         )

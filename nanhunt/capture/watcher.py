@@ -5,7 +5,7 @@ import shlex
 import time
 import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -80,6 +80,8 @@ class Watch:
         """Put the forward pass, the backward pass and the update inside. `ids` name the batch's samples."""
         if self._in_step:
             raise BadInput("A watched step is already running.", "Use one `with watch.step(batch)` at a time.")
+        if isinstance(ids, str) or not isinstance(ids, Collection | None):
+            raise BadInput(f"ids is a {type(ids).__name__}.", "Pass a list or tensor with one id for each sample.")
         log, gauge = CallLog(self._see_through), Gauge(self._unchanging)
         step = Step(self._trainee, self._scaler, batch, log, gauge, self._needs_caution())
         if self._previous == "none":  # what the block does is not known yet

@@ -111,13 +111,14 @@ class Cube(torch.autograd.Function):
     def forward(ctx, x, factor):
         square = x * x
         ctx.save_for_backward(square)
-        ctx.factor = factor
-        return square * x * factor
+        ctx.factor, ctx.result = factor, square * x * factor
+        return ctx.result
 
     @staticmethod
     def backward(ctx, gradient):
         (square,) = ctx.saved_tensors
-        return 2.5 * ctx.factor * square * gradient, None  # not the true slope, so that using it shows
+        slope = 2.5 * ctx.factor * square + ctx.result.tanh()  # not the true one, so that using it shows
+        return slope * gradient, None
 
 
 cube = Cube.apply

@@ -1,6 +1,9 @@
 import logging
+import os
+import runpy
 import subprocess
 import sys
+import time
 import weakref
 
 import pytest
@@ -174,6 +177,55 @@ def test_huge_finite_gradients_are_no_alarm(tmp_path):
         model(torch.full((1, 64), 1e30)).sum().backward()  # their norm overflows
         optimizer.step()
     assert watch.failures == 0 and not torch.equal(model.weight, before)
+
+
+def test_lazy_and_sparse_layers(tmp_path):
+    model = nn.Sequential(nn.Embedding(5, 3, sparse=True), nn.LazyBatchNorm1d(), nn.LazyLinear(1))
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    watch = nanhunt.watch(model, optimizer, tmp_path, on_failure="skip")
+    for factor in (1.0, 1.0, torch.inf):
+        with watch.step():
+            optimizer.zero_grad()
+            (model(torch.arange(4)).square().sum() * factor).backward()
+            optimizer.step()
+    momentum = optimizer.state[model[0].weight]["momentum_buffer"].to_dense()
+    nanhunt.restore(watch.captures[0], model, optimizer)
+    torch.testing.assert_close(optimizer.state[model[0].weight]["momentum_buffer"].to_dense(), momentum)
+    assert watch.failures == 1 and momentum.isfinite().all()
+
+
+def test_lbfgs_is_undone_after_any_of_its_evaluations(tmp_path):
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=3)
+    factors = iter([1.0, 1.0, 1.0, 1.0, torch.nan, 1.0])
+
+    def evaluate():
+        optimizer.zero_grad()
+        loss = model(torch.eye(3)).square().sum() * next(factors)
+        loss.backward()
+        return loss
+
+    watch = nanhunt.watch(model, optimizer, tmp_path, on_failure="skip")
+    with watch.step():
+        optimizer.step(evaluate)
+    before = model.weight.detach().clone()
+    with watch.step():
+        optimizer.step(evaluate)
+    assert watch.failures == 1
+    assert_same(model.weight.detach(), before)
+
+
+def test_a_file_edited_during_the_run_gives_no_source_text(tmp_path):
+    script = tmp_path / "loss.py"
+    script.write_text("def loss(x):\n    return (x * 0).sum().sqrt()\n")
+    loss = runpy.run_path(str(script))["loss"]
+    run, _ = start("plain")
+    watch = watch_run(run, tmp_path, on_failure="skip")
+    os.utime(script, (time.time() + 5,) * 2)
+    with watch.step():
+        finish(run, loss(run.model(make_batch(0)["x"])))
+    (source,) = [each for each in read_capture(watch.captures[0]).manifest.sources if each.file == str(script)]
+    assert (source.line, source.code, source.context) == (2, None, [])
 
 
 def test_statistics_that_overflow_are_a_failure(tmp_path):

@@ -56,8 +56,7 @@ def _check(name: str, device: str) -> None:
             f"The capture holds the op {name!r:.80}, which nanhunt does not run: only PyTorch's own tensor ops are.",
             "Use nanhunt.restore to put the step back into your own code, with plain PyTorch in the place of that op.",
         )
-    keys = (device, "BackendSelect", "CompositeImplicitAutograd", "CompositeExplicitAutograd")
-    if not any(map(known.has_kernel_for_dispatch_key, (*keys, "CompositeExplicitAutogradNonFunctional"))):
+    if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(known.name(), device):
         raise BadInput(
             f"The captured op {name} does not run on the {device}.", "Use the kind of device that you trained on."
         )

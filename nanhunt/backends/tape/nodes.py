@@ -77,7 +77,10 @@ class Writer:
 
     def _operands(self, site: Site) -> Iterator[tuple[str, Any]]:
         for name, operand in site.operands.items():
-            yield name, self._refs[operand.value] if isinstance(operand, expr.Ref) else native_literal(operand.value)  # type: ignore[union-attr]
+            if isinstance(operand, expr.Ref):
+                yield name, self._refs[operand.value]
+            elif isinstance(operand, expr.Const):
+                yield name, native_literal(operand.value)
 
     def _write(self, site: Site) -> None:
         operands = dict(self._operands(site))

@@ -89,7 +89,7 @@ def _spans(ops: list[Op], ends_early: bool) -> list[_Span]:
     """An update's pass has the backward calls that its gradients come from, since that optimizer's last update."""
     unclaimed = [position for position, op in enumerate(ops) if op.op == BACKWARD]
     updates = [position for position, op in enumerate(ops) if op.op == UPDATE]
-    spans, previous = [], {}
+    spans, previous = [], dict[int, int]()
     for update in updates:
         start = previous.get(optimizer := ops[update].kwargs["optimizer"], 0)
         previous[optimizer] = update
@@ -131,7 +131,7 @@ def _first_to_fail(capture: Capture, ops: list[Op], spans: list[_Span], device: 
                     count_non_finite(values[key]) > count_non_finite(before[key]) for key in weights & set(written)
                 )
             elif op.op == BACKWARD:
-                own = [key for leaf, key in zip(op.args[2], op.results, strict=True) if leaf.id in weights]
+                own = [key for leaf, key in _gradient_ids(op).items() if leaf in weights]
                 failed = any(count_non_finite(values[key]) for key in (*refs_in(op.args[0]), *own))
             if failed and (found := [span for span in spans if position in (*span.backwards, span.update)]):
                 return found[0], changes
@@ -174,9 +174,14 @@ def _sum_of_losses(result: Pass, backwards: list[Op], ids: "count[int]") -> list
     return added
 
 
+def _gradient_ids(backward: Op) -> dict[int, int]:
+    pairs = zip(backward.args[2], backward.results, strict=True)
+    return {leaf.id: key for leaf, key in pairs if key is not None}
+
+
 def _attach_update(result: Pass, backwards: list[Op], between: list[Op], update: Op) -> None:
     made_later = {key for op in between for key in op.results}
-    first = {leaf.id: key for op in reversed(backwards) for leaf, key in zip(op.args[2], op.results, strict=True)}
+    first = {leaf: key for op in reversed(backwards) for leaf, key in _gradient_ids(op).items()}
     for weight, gradient in zip(update.args[0], update.args[1], strict=True):
         if weight.id in first:
             result.gradients[weight.id] = first[weight.id] if gradient.id in made_later else gradient.id
