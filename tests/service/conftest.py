@@ -1,5 +1,5 @@
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 from fastapi.testclient import TestClient
@@ -63,8 +63,5 @@ def deploy(tmp_path):
 @pytest.fixture(scope="package")
 def service(tmp_path_factory, no_outside_settings):
     """One running service, for tests that leave it as they find it."""
-    deployment = Deployment(tmp_path_factory.mktemp("service"), ["serve"], max_upload_mb=2)
-    try:
+    with closing(Deployment(tmp_path_factory.mktemp("service"), ["serve"], max_upload_mb=2)) as deployment:
         yield deployment.start()
-    finally:
-        deployment.close()

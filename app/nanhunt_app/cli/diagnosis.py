@@ -22,7 +22,7 @@ from nanhunt_worker.records import REPORT_HTML
 if TYPE_CHECKING:
     from nanhunt_app.contract import Job
 
-YOUNG_OBJECTS = 100_000  # importing torch is a quarter slower at Python's default of a few hundred
+YOUNG_OBJECTS = 100_000  # at the default of a few hundred, collecting takes a tenth of the time to import torch
 
 
 def diagnose(args: Namespace) -> Status:
