@@ -101,7 +101,9 @@ class Fix(BaseModel):
     snippet: str = Field(description="The code to paste.")
     before: str | None = Field(None, description="The code that the snippet replaces.")
     diff: str | None = Field(None, description="A unified diff of the user's source. The graph edit was run, not this.")
-    verified: bool = Field(description="It is part of a repair that was saved, reloaded and ran clean, or ran so alone.")
+    verified: bool = Field(
+        description="It is part of a repair that was saved, reloaded and ran clean, or ran so alone."
+    )
     deviation: Number | None = Field(None, description="How far sound outputs moved, as relative L2.")
     gradient_deviation: Number | None = None
     measured: str = Field("", description="What the trial compared, in a sentence.")

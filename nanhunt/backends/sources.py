@@ -16,6 +16,7 @@ _LIBRARY = re.compile(
     r"|(^|[/\\])(torch|lightning|pytorch_lightning|lightning_fabric|accelerate|onnxscript)[/\\](?!.*-packages)"
     r"(nn|_|functional|jit|fx|export|utils|autograd|amp|optim|distributions|distributed|overrides|onnx|linalg|cuda"
     r"|pytorch|fabric|loops|core|strategies|plugins|trainer|accelerator|function_libs)"
+    r"|[/\\]transformers[/\\](trainer|utils|modeling_layers)"
     r"|[/\\]nanhunt[/\\](capture|backends)[/\\]"
 )
 _PYTHON_FRAME = re.compile(r'File "(.*)", line (\d+).*(?:\n(?!\s*File ")[ \t]*(.*))?')

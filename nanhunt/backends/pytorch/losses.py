@@ -31,15 +31,17 @@ def compute_loss(
         raise BadInput("The model returns no tensor to take a loss of.", "Use loss=none.")
     if options.loss == "auto":
         scalars = [output for output in floats if output.numel() == 1 and output.requires_grad]
-        return scalars[0].reshape(()) if scalars else _probe(floats, options.seed, tracer)
+        return scalars[0] if scalars else _probe(floats, options.seed, tracer)
     output = outputs[0]
     op, function = _FUNCTIONS.get(options.loss, ("sum", lambda output, _: output.sum()))
     tracer.enter(_site(op, tracer), {"self": output, "target": target})
     if options.precision.startswith("amp") and output.is_floating_point():
         output = output.float()
     if target is not None:
-        classes = options.loss in ("cross_entropy", "nll") and target.shape != output.shape
+        classes = options.loss in ("cross_entropy", "nll") and target.numel() != output.numel()
         target = target.long() if classes else target.to(output.dtype)
+        if not classes and target.numel() == output.numel():
+            target = target.reshape(output.shape)  # (n,) against (n, 1) would broadcast to (n, n)
     loss: torch.Tensor = function(output, target)  # type: ignore[operator]
     tracer.leave([loss])
     return loss

@@ -27,6 +27,8 @@ class _Seen(NamedTuple):
     reading: Reading
     version: int
     writes: list[Reading]  # in-place writes to its memory; the list is shared with every view of that memory
+    writes_seen: int
+    address: Any  # a weak reference frees the data, but keeps another tensor from getting the same address
 
 
 class Tracer:
@@ -40,8 +42,7 @@ class Tracer:
         self.wanted = probe.keep if is_last_step else frozenset()
         self.current: Event | None = None  # entered and not yet left
         self.had_enough = False
-        # By the address of the tensor. A later tensor at the same address comes from a site, which renews the entry.
-        self._seen: dict[int, _Seen] = {}
+        self._seen: dict[int, _Seen] = {}  # by the address of the tensor
         self._turns = Counter[str]()
         self._first_operand: torch.Tensor | None = None
         self._sequence_numbers: list[int] = []
@@ -50,12 +51,12 @@ class Tracer:
     def declare(self, tensor: torch.Tensor, origin: Origin, known: Reading | None = None) -> Reading:
         reading = known or self.meter.measure(tensor)
         reading.origin = origin
-        self._seen[tensor._cdata] = _Seen(reading, tensor._version, [])
+        self._note(tensor, reading, [])
         return reading
 
     def alias(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
         """`tensor` has been given the data of `source`."""
-        self._seen[tensor._cdata] = _Seen(self.read(source), tensor._version, [])
+        self._note(tensor, self.read(source), [])
 
     def read(self, tensor: torch.Tensor) -> Reading:
         seen = self._seen.get(tensor._cdata)
@@ -64,8 +65,8 @@ class Tracer:
         if seen.version == tensor._version:
             return seen.reading
         reading = self.meter.measure(tensor)
-        reading.parts = (seen.reading, *seen.writes)
-        self._seen[tensor._cdata] = _Seen(reading, tensor._version, seen.writes)
+        reading.parts = (seen.reading, *seen.writes[seen.writes_seen :])
+        self._note(tensor, reading, seen.writes)
         return reading
 
     def new_event(self, site: Site, turn: int, direction: Direction, operands: dict[str, Reading]) -> Event:
@@ -114,6 +115,10 @@ class Tracer:
         index = bisect_right(self._sequence_numbers, node._sequence_nr()) - 1
         return self.events[index] if index >= 0 else None
 
+    def _note(self, tensor: torch.Tensor, reading: Reading, writes: list[Reading]) -> None:
+        known = _Seen(reading, tensor._version, writes, len(writes), torch._C._WeakTensorRef(tensor))  # type: ignore[attr-defined]
+        self._seen[tensor._cdata] = known
+
     def _number(self, value: float, site: Site, name: str) -> Reading:
         operand = site.operands.get(name.partition(".")[0])
         if self._escaped and operand and isinstance(self.graph.resolve(operand), Ref):
@@ -148,7 +153,7 @@ class Tracer:
                 self.meter.measure(tensor) if tensor.is_floating_point() or tensor.is_complex() else describe(tensor)
             )
         reading.producer = event
-        self._seen[tensor._cdata] = _Seen(reading, tensor._version, writes)
+        self._note(tensor, reading, writes)
         return reading
 
 

@@ -1,0 +1,103 @@
+"""Runs a model under many conditions, and remembers what each gave."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from nanhunt import dtypes
+from nanhunt.backends.interface import Backend
+from nanhunt.batch.model import Batch
+from nanhunt.graph.edits import Edit, EditError
+from nanhunt.graph.model import Graph
+from nanhunt.graph.rewrite import edited
+from nanhunt.options import Options
+from nanhunt.progress import OnProgress, Progress, Stage
+from nanhunt.trace import Probe, Trace
+
+MAX_FLOAT64_BYTES = 1 << 29  # of weights, which a float64 shadow run holds again at twice the size
+
+
+class Lab:
+    """The bookkeeping of one diagnosis: runs, trials, time."""
+
+    def __init__(self, on_progress: OnProgress | None, time_budget: float | None) -> None:
+        self.runs = self.trials = 0
+        self.timings = Counter[str]()
+        self.not_checked: dict[str, None] = {}
+        self._on_progress = on_progress
+        self._started = self._stage_started = time.monotonic()
+        self._deadline = self._started + time_budget if time_budget else None
+        self._stage: Stage = "loading"
+        self.enter("loading")
+
+    def enter(self, stage: Stage, detail: str = "") -> None:
+        now = time.monotonic()
+        self.timings[self._stage] += now - self._stage_started  # type: ignore[assignment]
+        self._stage, self._stage_started = stage, now
+        if self._on_progress:
+            self._on_progress(Progress(stage=stage, detail=detail[:300], trials=self.trials))
+
+    def out_of_time(self, skipped: str) -> bool:
+        """If so, the report says what was `skipped`."""
+        late = self._deadline is not None and time.monotonic() > self._deadline
+        if late:
+            self.note(f"The time budget ran out, so {skipped}.")
+        return late
+
+    def note(self, not_checked: str) -> None:
+        self.not_checked[not_checked] = None
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """A graph, a batch and options: as uploaded, or with some fixes applied."""
+
+    lab: Lab
+    backend: Backend
+    graph: Graph
+    batch: Batch
+    options: Options
+    rows: tuple[int, ...] | None = None  # each sample's number in the uploaded batch, once some have been dropped
+    _shadows: dict[str, Trace | None] = field(default_factory=dict, init=False)
+
+    def run(self, probe: Probe = Probe()) -> Trace:  # noqa: B008 - it is frozen
+        self.lab.runs += 1
+        return self.backend.run(self.graph, self.batch, self.options, probe)
+
+    @cached_property
+    def trace(self) -> Trace:
+        return self.run()
+
+    @cached_property
+    def narrowest(self) -> str:
+        found = {each.dtype for event in self.trace.events for each in event.outputs}
+        return next((dtype for dtype in dtypes.FLOATS if dtype in found), "float32")
+
+    def shadow(self, narrow: str) -> Trace | None:
+        """The same run in the next wider type, if there is one and it runs."""
+        if narrow not in self._shadows:
+            self._shadows[narrow] = self._run_shadow(narrow)
+        return self._shadows[narrow]
+
+    def but(self, **changes: Any) -> Setup:
+        return replace(self, **changes)
+
+    def edited(self, edits: Iterable[Edit]) -> Setup:
+        return self.but(graph=edited(self.graph, edits))
+
+    def _run_shadow(self, narrow: str) -> Trace | None:
+        if narrow not in dtypes.WIDER:
+            return None
+        if narrow == "float32" and self.backend.weight_bytes > MAX_FLOAT64_BYTES:
+            self.lab.note("The model is too large for a run in float64, so nothing was compared with one.")
+            return None
+        try:
+            return self.run(Probe(widen=narrow, step=self.trace.step))
+        except EditError:
+            self.lab.note(f"The model does not run in {dtypes.WIDER[narrow]}, so nothing was compared with that.")
+            return None

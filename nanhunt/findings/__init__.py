@@ -1,0 +1,1 @@
+"""From faults and trials to the parts of a report."""

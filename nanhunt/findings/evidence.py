@@ -1,0 +1,137 @@
+"""The values that broke an op, and the way from there to the symptom."""
+
+import math
+
+import numpy as np
+
+from nanhunt import dtypes
+from nanhunt.analysis import tensors
+from nanhunt.analysis.closeup import Closeup, is_floats
+from nanhunt.analysis.fault import Fault
+from nanhunt.analysis.upstream import outlying_samples
+from nanhunt.batch.model import Array
+from nanhunt.distance import as_real
+from nanhunt.findings.wording import headline, operand_name, symptom
+from nanhunt.graph.expr import Call, walk
+from nanhunt.graph.model import Site
+from nanhunt.report import Evidence, Histogram, Hop, Values
+from nanhunt.trace import Event
+
+_BINS, _EXAMPLES, _MAX_OPERANDS, _MAX_PLACES = 32, 4, 4, 50
+_CARRIERS = 2  # shown at each end of the way to the symptom
+
+
+def place(site: Site) -> dict[str, object]:
+    return {"op": site.op, "module": site.module, "name": site.name, "source": site.source}
+
+
+def evidence(fault: Fault, repeats: list[Fault]) -> Evidence:
+    view, trace, event = fault.view, fault.setup.trace, fault.suspect.event
+    found = Evidence(path=_path(fault), step=trace.step if fault.setup.options.steps > 1 else None)
+    others = [*fault.peers, *(each for repeat in repeats for each in (repeat.suspect, *repeat.peers))]
+    names = (
+        each.origin.name if each.origin else each.event and (each.event.site.module or each.event.site.name)
+        for each in others
+    )
+    here = fault.site and (fault.site.module or fault.site.name)
+    found.also_at = [name for name in dict.fromkeys(names) if name and name != here][:_MAX_PLACES]
+    if fault.phase in ("input", "weights") and (origin := fault.suspect.origin):
+        array = tensors.array_of(fault.setup, origin)
+        found.operands = [_values(tensors.display_name(fault.setup, origin), array, None)]
+    elif view and event:
+        shown = sorted(view.floats, key=lambda name: name != fault.offender)[:_MAX_OPERANDS]
+        found.operands = [
+            _values(operand_name(name), view.floats[name], view.at_fault(view.floats[name])) for name in shown
+        ]
+        if view.result is not None:
+            found.result = _values("gradient" if view.backward else "result", view.result, view.at_fault(view.result))
+        found.histogram = _histogram(fault, view)
+        found.turn = event.turn if any(each.turn and each.site is event.site for each in trace.events) else None
+    if fault.rows and fault.phase != "input" and (outliers := outlying_samples(fault.setup, fault.rows)):
+        found.notes.append(f"The failing samples are far larger than the rest. {outliers}")
+    return found
+
+
+def _values(name: str, array: Array, at_fault: Array | None) -> Values:
+    real = as_real(array)
+    finite = real[np.isfinite(real)]
+    examples = real[~np.isfinite(real)] if at_fault is None else at_fault
+    return Values(
+        name=name,
+        dtype=array.dtype.name,
+        shape=list(array.shape),
+        min=finite.min() if finite.size else None,
+        max=finite.max() if finite.size else None,
+        nan=int(np.isnan(real).sum()),
+        inf=int(np.isinf(real).sum()),
+        at_fault=np.unique(examples[:1000])[:_EXAMPLES].tolist(),
+    )
+
+
+def _path(fault: Fault) -> list[Hop]:
+    hops = [_hop(link.event, "cause", link.note) for link in fault.links]
+    trail = list(fault.suspect.trail)
+    if origin := fault.suspect.origin:
+        hops.append(Hop(role="birth", name=tensors.display_name(fault.setup, origin), note=headline(fault)))
+        trail = [each for each in (fault.suspect.event, *trail) if each]
+    elif event := fault.suspect.event:
+        hops.append(_hop(event, "birth", f"gave {_kind_of_value(event)}" if not event.finite else "failed"))
+    # A fused op has several autograd nodes, and views only pass values along.
+    previous = [fault.suspect.event if not origin else None, *trail]
+    trail = [each for each, before in zip(trail, previous, strict=False) if not before or each.moment != before.moment]
+    telling = [
+        index
+        for index, each in enumerate(trail)
+        if not (isinstance(each.site.meaning, Call) and each.site.meaning.op in ("move", "same"))
+    ]
+    last = -1
+    for index in telling if len(telling) <= 2 * _CARRIERS else [*telling[:_CARRIERS], telling[-1]]:
+        event = trail[index]
+        hop = _hop(event, "carrier", "made it finite again" if event.finite else f"gave {_kind_of_value(event)}")
+        hop.skipped, last = index - last - 1, index
+        hops.append(hop)
+    return [*hops, Hop(role="symptom", note=symptom(fault))]
+
+
+def _hop(event: Event, role: str, note: str) -> Hop:
+    return Hop.model_validate({"role": role, "direction": event.direction, "note": note, **place(event.site)})
+
+
+def _kind_of_value(event: Event) -> str:
+    if any(each.nan for each in event.outputs):
+        return "NaN"
+    return "inf" if any(each.high == math.inf for each in event.outputs) else "-inf"
+
+
+def _histogram(fault: Fault, view: Closeup) -> Histogram | None:
+    operand = view.floats.get(fault.offender or "")
+    if not is_floats(operand) or operand is None:
+        return None
+    values = as_real(operand).ravel()
+    values = values[np.isfinite(values)]
+    if values.size < 2 or not np.isfinite(np.ptp(values)) or np.ptp(values) <= 1e-9 * np.abs(values).max():
+        return None
+    counts, edges = np.histogram(values, _BINS)
+    low, high = _safe_range(fault, view)
+    return Histogram(
+        operand=operand_name(str(fault.offender)),
+        edges=edges.tolist(),
+        counts=counts.tolist(),
+        safe_min=low,
+        safe_max=high,
+    )
+
+
+def _safe_range(fault: Fault, view: Closeup) -> tuple[float | None, float | None]:
+    limits, meaning = dtypes.limits(view.dtype), view.event.site.meaning
+    used = {part.op for part in walk(meaning) if isinstance(part, Call)} if meaning else set()
+    if used & {"acos", "asin", "atanh"}:
+        return -1.0, 1.0
+    if fault.cause != "overflow":
+        return (limits.smallest, None) if used & {"log", "sqrt", "pow"} else (None, None)
+    if "exp" in used:
+        return None, math.log(limits.largest)
+    exponent = next((float(values.max()) for _, values in view.inner("pow", 1) if values.size), None)
+    if exponent and exponent > 0:
+        return -(limits.largest ** (1 / exponent)), limits.largest ** (1 / exponent)
+    return (-limits.largest, limits.largest) if "same" in used else (None, None)

@@ -1,0 +1,215 @@
+"""A fault in words: the symptom, a headline, and the explanation."""
+
+import math
+
+import numpy as np
+
+from nanhunt import dtypes
+from nanhunt.analysis import tensors, training
+from nanhunt.analysis.fault import Fault
+from nanhunt.analysis.words import count, listed, number
+from nanhunt.distance import as_real
+from nanhunt.rules.causes import CAUSES
+from nanhunt.trace import Result
+
+_OPERAND_NAMES = {"self": "input", "X": "input", "arg0": "input"}
+_HEADLINES = {
+    "non-finite-input": "the input {tensor} holds {bad}",
+    "uninitialised-input": "the input {tensor} looks like uninitialised memory",
+    "cast-overflow": "{tensor} holds values that {dtype} cannot",
+    "non-finite-weight": "the stored {tensor} holds {bad}",
+    "uninitialised-weight": "the stored {tensor} looks like uninitialised memory",
+    "negative-variance": "the stored variance {tensor} is negative",
+    "overflow": "{op} overflowed {dtype}",
+    "underflow": "the result of {op} is too small for {dtype}",
+    "division-by-zero": "{op} divided by 0",
+    "log-of-zero": "{op} received {value}",
+    "outside-domain": "{op} received {value}, outside its domain",
+    "empty-reduction": "{op} had too few elements to average over",
+    "fully-masked-row": "{op} received a row that is masked entirely",
+    "zero-times-infinity": "{op} multiplied 0 by infinity",
+    "undefined-on-infinity": "{op} made NaN of an intended infinity",
+    "non-finite-constant": "{op} brings in a non-finite constant that reaches the result",
+    "unmasked-missing-value": "{op} used missing values before they were masked",
+    "uninitialised-memory": "memory from {op} is read before it is written",
+    "undefined-result": "{op} is undefined on these operands",
+    "rejected-value": "{op} refused its operand",
+    "singular-gradient": "{op} received {value}, where its slope is not finite",
+    "gradient-overflow": "the gradient of {op} overflowed {dtype}",
+    "poisoned-statistics": "{op} overflowed its running statistics",
+    "optimizer-epsilon": "{optimizer}'s eps of {eps} is 0 in {dtype}",
+    "update-overflow": "{optimizer}'s update overflowed {dtype}",
+    "divergence": "training diverged",
+}
+
+
+def operand_name(name: str) -> str:
+    return _OPERAND_NAMES.get(name, name)
+
+
+def symptom(fault: Fault) -> str:
+    trace = fault.setup.trace
+    if fault.silent is not None:
+        return f"the output is finite, but {min(fault.silent, 99):.0%} off"
+    if not trace.failures:
+        return "the model raises an error"
+    first = trace.failures[0]
+    failed = [each for each in trace.failures if each.kind == first.kind]
+    total = sum(each.kind == first.kind for each in trace.results)
+    kinds = (
+        "NaN"
+        if all(each.reading.nan for each in failed)
+        else "NaN or Inf"
+        if any(each.reading.nan for each in failed)
+        else "infinite"
+    )
+    if first.kind == "loss" or (first.kind == "output" and total == 1):
+        return f"the {first.kind} {'is' if math.prod(first.reading.shape) == 1 else 'holds values that are'} {kinds}"
+    return _fraction(failed, total, kinds)
+
+
+def _fraction(failed: list[Result], total: int, kinds: str) -> str:
+    after = {"weight": " after the update", "buffer": " after the forward pass"}.get(failed[0].kind, "")
+    return f"{len(failed)} of {count(total, failed[0].kind)} {'is' if len(failed) == 1 else 'are'} {kinds}{after}"
+
+
+def summary(fault: Fault, more: int) -> str:
+    trace, text = fault.setup.trace, symptom(fault)
+    if trace.failures and trace.failures[0].kind == "gradient":
+        text = f"the {'loss' if trace.outputs and trace.outputs[0].size == 1 or fault.setup.options.loss != 'auto' else 'output'} is finite, but {text}"
+    if trace.step:
+        text = f"at step {trace.step}, {text}"
+    others = f", and {count(more, 'more fault')} {'lies' if more == 1 else 'lie'} behind it" if more else ""
+    return f"{text[0].upper()}{text[1:]}: {headline(fault)}{others}."
+
+
+def headline(fault: Fault) -> str:
+    options, suspect = fault.setup.options, fault.suspect
+    reading = suspect.reading or (suspect.event.outputs[0] if suspect.event and suspect.event.outputs else None)
+    template = _HEADLINES[fault.cause]
+    value = _offending_value(fault)
+    if value is None and "{value}" in template:
+        template = (
+            "the gradient of {op} is undefined here" if fault.phase == "backward" else _HEADLINES["undefined-result"]
+        )
+    return template.format(
+        op=suspect.event.site.label if suspect.event else "",
+        tensor=f"`{tensors.display_name(fault.setup, suspect.origin)}`" if suspect.origin else "",
+        bad="NaN" if reading and reading.nan else "Inf",
+        dtype=fault.view.dtype if fault.view else reading and reading.dtype,
+        value=value,
+        optimizer=options.optimizer,
+        eps=number(training.DEFAULT_EPS if options.eps is None else options.eps),
+    )
+
+
+def explanation(fault: Fault) -> str:
+    cause = CAUSES[fault.cause]
+    measured = (
+        _about_tensor(fault)
+        if fault.phase in ("input", "weights")
+        else _about_steps(fault)
+        if fault.phase == "optimizer"
+        else _about_op(fault)
+    )
+    return " ".join(
+        filter(
+            None, [*measured, cause.meaning if fault.cause not in ("overflow", "rejected-value") else "", cause.advice]
+        )
+    )
+
+
+def _offending_value(fault: Fault) -> str | None:
+    view = fault.view
+    values = (
+        view.at_fault(view.floats[fault.offender])
+        if view and fault.offender in view.floats and fault.offender
+        else None
+    )
+    if (
+        values is None
+        or not values.size
+        or (fault.cause == "singular-gradient" and view and view.event.site.meaning is None and np.ptp(values))
+    ):
+        return None
+    worst = float(values[np.argmax(np.abs(values))])
+    return f"{worst:.9g}" if 0 < abs(abs(worst) - 1) < 1e-3 else number(worst)
+
+
+def _about_op(fault: Fault) -> list[str]:
+    view, trace = fault.view, fault.setup.trace
+    assert view is not None
+    op, sentences = (
+        view.event.site.label,
+        [f"`{link.event.site.label}`{_at(link.event.site.module)} {link.note}." for link in fault.links],
+    )
+    if fault.cause == "rejected-value" and trace.raised:
+        return [*sentences, f"`{op}` raised: {trace.raised.message}"]
+    reading = view.event.operands.get(fault.offender or "")
+    if fault.cause in ("overflow", "gradient-overflow") and reading:
+        size = reading.finite_magnitude if reading.dtype in dtypes.FLOATS else 0
+        given = f"received values up to {number(size)}, and its" if size else "gave a value that is too large: its"
+        result = "gradient" if view.backward else "result"
+        sentences.append(
+            f"`{op}` {given} {result} passed {number(dtypes.limits(view.dtype).largest)}, the most that {view.dtype} holds."
+        )
+    if view.bad is not None and view.bad.size > 1 and view.bad.any():
+        what = "the gradient that it passes back" if view.backward else "its result"
+        sentences.append(f"{int(view.bad.sum()):,} of the {view.bad.size:,} elements of {what} failed.")
+    if fault.silent is not None:
+        sentences.append(
+            "Later ops turn that into ordinary numbers, so nothing looks wrong until the output is compared with a wider run."
+        )
+    elif fault.phase == "forward" and trace.failures and trace.failures[0].kind == "gradient":
+        sentences.append("The forward pass hides this, but backward multiplies by the saved value, and 0 × inf is NaN.")
+    return sentences
+
+
+def _at(module: str | None) -> str:
+    return f" in `{module}`" if module else ""
+
+
+def _about_tensor(fault: Fault) -> list[str]:
+    origin, reading = fault.suspect.origin, fault.suspect.reading
+    assert origin is not None and reading is not None
+    array = fault.setup.batch.overflowed.get(origin.name) if origin.kind == "input" else None
+    array = tensors.array_of(fault.setup, origin) if array is None else array
+    real, name = as_real(array), tensors.display_name(fault.setup, origin)
+    largest = number(float(np.abs(real[np.isfinite(real)]).max(initial=0)))
+    if fault.cause.startswith("uninitialised"):
+        return [
+            f"`{name}` has {count(int(tensors.subnormal(array).sum()), 'subnormal value')} beside values up to {largest}."
+        ]
+    if fault.cause == "negative-variance":
+        return [f"`{name}` goes down to {number(reading.low)}."]
+    if fault.cause == "cast-overflow":
+        return [
+            f"`{name}` reaches {largest}, and {reading.dtype} ends at {number(dtypes.limits(reading.dtype).largest)}."
+        ]
+    found = [
+        f"{amount:,} {what}"
+        for what, amount in (("NaN", np.isnan(real).sum()), ("Inf", np.isinf(real).sum()))
+        if amount
+    ]
+    return [f"`{name}` has {listed(found)} among its {count(real.size, 'value')}."]
+
+
+def _about_steps(fault: Fault) -> list[str]:
+    trace, event = fault.setup.trace, fault.suspect.event
+    if fault.cause != "divergence":
+        gradient = event.operands["grad"].magnitude if event else math.nan
+        return [
+            f"The update of `{event and event.site.name}` was the first to fail, from gradients of at most {number(gradient)}."
+        ]
+    history, grew = fault.setup.backend.recorded_history or trace.history, []
+    for field, noun in (
+        ("loss", "the loss"),
+        ("gradient_norm", "the gradient norm"),
+        ("largest_weight", "the largest weight"),
+    ):
+        values = training.finite_values(history, field)
+        if len(values) > 1 and max(values) > 2 * abs(values[0]):
+            grew.append(f"{noun} from {number(values[0])} to {number(max(values))}")
+    rate = f" at a learning rate of {number(history[-1].lr)}" if history[-1].lr else ""
+    ending = f" Then `{event.site.label}`{_at(event.site.module)} failed." if event else ""
+    return [f"Over {count(len(history) - 1, 'step')}{rate}, these grew: {listed(grew)}.{ending}"]

@@ -1,0 +1,131 @@
+"""The fixes for a bad input or a bad weight."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from nanhunt import dtypes
+from nanhunt.analysis import tensors
+from nanhunt.analysis.births import Suspect
+from nanhunt.analysis.fault import Fault
+from nanhunt.analysis.lab import Setup
+from nanhunt.analysis.words import count, listed
+from nanhunt.batch.model import Array
+from nanhunt.distance import as_real
+from nanhunt.graph.edits import SetTensor
+from nanhunt.repair.trial import Trial
+from nanhunt.rules.catalogue import RULES
+
+_DROP = """\
+# Before the forward pass: masking the loss afterwards still leaves NaN gradients.
+sound = {test}.reshape(len({tensor}), -1).all(1)
+batch = {{name: value[sound] for name, value in batch.items()}}
+# Under DDP every rank must still call backward, or the others wait for ever. If no sample is
+# left, run a batch that is known to be sound and multiply its loss by 0."""
+_FILL = """\
+# Before the forward pass: masking the loss afterwards still leaves NaN gradients.
+# The batch keeps its size, so under DDP every rank still calls backward and none waits.
+{tensor} = torch.where({test}, {tensor}, 0.0)"""
+_INITIALISE = """\
+# Find where {name} is made, and write to all of it: torch.empty and np.empty return raw memory.
+{tensor} = torch.zeros_like({tensor})  # a stand-in for the real data"""
+_REPLACE = """\
+state = torch.load("checkpoint.pt")
+for name in {names!r}:
+    value = state[name]
+    {assignment}"""
+
+
+def input_trials(fault: Fault) -> Iterator[Trial]:
+    origin, reading = fault.suspect.origin, fault.suspect.reading
+    assert origin is not None and reading is not None
+    name = tensors.display_name(fault.setup, origin)
+    tensor = f"batch[{fault.setup.batch.entry_names.get(name, name)!r}]"
+    limit = tensors.HUGE if fault.cause == "uninitialised-input" else dtypes.limits(reading.dtype).largest
+    test = f"{tensor}.isfinite()" if fault.cause == "non-finite-input" else f"({tensor}.abs() <= {limit:g})"
+    fixed_size = any(
+        spec.shape and spec.shape[0] for spec in fault.setup.backend.signature.inputs if spec.name == origin.name
+    )
+    if fault.rows and not fixed_size and fault.setup.backend.recorded_batch is None:
+        trial = Trial(
+            fault,
+            RULES["drop-rows"],
+            partial(_without_rows, _uploaded_rows(fault)),
+            snippet=_DROP.format(test=test, tensor=tensor),
+        )
+        yield _run(trial, f"Without {count(len(fault.rows), 'sample')}")
+    raw = fault.cause == "uninitialised-input"
+    for fill in (0.0, 1.0):
+        snippet = _INITIALISE.format(name=repr(name), tensor=tensor) if raw else _FILL.format(test=test, tensor=tensor)
+        snippet = snippet.replace(", 0.0)", ", 1.0)").replace("zeros_like", "randn_like") if fill else snippet
+        trial = Trial(fault, RULES["fill-values"], partial(_filled_input, fault, fill), snippet=snippet)
+        yield _run(trial, "With the bad values filled")
+
+
+def weight_trials(fault: Fault) -> Iterator[Trial]:
+    edits = tuple(_sound_weight(fault, suspect) for suspect in (fault.suspect, *fault.peers))
+    names = [edit.name for edit in edits]
+    if fault.cause == "uninitialised-weight":
+        assignment = "state[name] = torch.randn_like(value) / value.shape[-1] ** 0.5  # and initialise it in __init__"
+    else:
+        sound = "value >= 0" if fault.cause == "negative-variance" else "value.isfinite()"
+        sound = "value.half().isfinite()" if fault.cause == "cast-overflow" else sound
+        assignment = f"sound = {sound}\n    state[name] = torch.where(sound, value, value[sound].median() if sound.any() else 0.0)"
+    snippet = _REPLACE.format(names=names, assignment=assignment)
+    trial = Trial(fault, RULES["replace-weights"], lambda setup: setup.edited(edits), edits, snippet=snippet)
+    yield _run(trial, f"With new values in {listed(names, 3)}")
+
+
+def _run(trial: Trial, condition: str) -> Trial:
+    if trial.begin():
+        trial.measured = f"{condition} this fault is gone."
+        if not trial.after.trace.clean:
+            trial.flaws.append("another fault remains")
+    return trial
+
+
+def _uploaded_rows(fault: Fault) -> set[int]:
+    numbers = fault.setup.rows
+    return {numbers[row] if numbers else row for row in fault.rows or ()}
+
+
+def _without_rows(dropped: set[int], setup: Setup) -> Setup:
+    numbers = setup.rows or tuple(range(setup.batch.size or 0))
+    kept = [row for row, uploaded in enumerate(numbers) if uploaded not in dropped]
+    return setup.but(batch=setup.batch.take(kept), rows=tuple(numbers[row] for row in kept))
+
+
+def _filled_input(fault: Fault, fill: float, setup: Setup) -> Setup:
+    origin, reading = fault.suspect.origin, fault.suspect.reading
+    assert origin is not None and reading is not None
+    array = tensors.array_of(setup, origin).copy()
+    if fault.cause == "uninitialised-input":
+        rows = fault.rows or slice(None)
+        array[rows] = fill * np.random.default_rng(0).standard_normal(array[rows].shape)
+    else:
+        array[tensors.beyond(array, reading.dtype)] = fill
+    return tensors.with_array(setup, origin, array)
+
+
+def _sound_weight(fault: Fault, suspect: Suspect) -> SetTensor:
+    assert suspect.origin is not None and suspect.reading is not None
+    name, array = suspect.origin.name, tensors.array_of(fault.setup, suspect.origin)
+    bad = as_real(array) < 0 if fault.cause == "negative-variance" else tensors.beyond(array, suspect.reading.dtype)
+    if tensors.is_raw_memory(array) or bad.all():
+        return SetTensor(name, _initial(name, array))
+    return SetTensor(name, tensors.filled(array, bad))
+
+
+def _initial(name: str, like: Array) -> Array:
+    last = name.rpartition(".")[2]
+    if like.ndim < 2 and any(part in last for part in ("var", "weight", "scale", "gamma", "temp", "std")):
+        return np.ones_like(like)
+    if like.ndim < 2 and any(part in last for part in ("bias", "mean", "beta")):
+        return np.zeros_like(like)
+    noise = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(like.shape, np.float32)
+    return np.asarray(noise / math.sqrt(max(math.prod(like.shape[1:]), like.shape[0] if like.ndim else 1))).astype(
+        like.dtype
+    )

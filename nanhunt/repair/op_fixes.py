@@ -1,0 +1,65 @@
+"""The fixes for a guilty op, in order of preference: exact, then a wider type, then a guard."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, islice
+
+from nanhunt.analysis.fault import Fault
+from nanhunt.graph.edits import Edit
+from nanhunt.repair.trial import Trial, try_candidate
+from nanhunt.repair.widening import widen
+from nanhunt.rules.candidates import exact_candidates, guard_candidates
+from nanhunt.rules.rule import Candidate
+
+MAX_EXACT, MAX_GUARDS = 12, 24
+_TYPE_IS_NOT_THE_CAUSE = (
+    "empty-reduction",
+    "unmasked-missing-value",
+    "non-finite-constant",
+    "uninitialised-memory",
+    "poisoned-statistics",
+)
+
+
+def op_trials(fault: Fault, earlier: Trial | None, widened: Trial | None) -> Iterator[Iterable[Trial]]:
+    """In tiers. `earlier` mended the same fault in another layer, and `widened` is a widening already known to work."""
+    if earlier and earlier.rule.name != "widen":
+        yield _in_every_layer(fault, earlier)
+    exact = _trials(fault, islice(exact_candidates(fault.scene), MAX_EXACT))
+    guards = _trials(fault, islice(guard_candidates(fault.scene), MAX_GUARDS)) if fault.silent is None else iter(())
+    wider = _widening(fault, widened)
+    # On the edge of a domain, float64 only moves the edge: the next batch lands on it again.
+    on_the_edge = fault.scene.dtype == "float32" and fault.cause in (
+        "outside-domain",
+        "singular-gradient",
+        "rejected-value",
+    )
+    yield from (exact, guards, wider) if on_the_edge else (chain(exact, wider), guards)
+
+
+def _trials(fault: Fault, candidates: Iterable[Candidate]) -> Iterator[Trial]:
+    return (try_candidate(fault, candidate) for candidate in candidates)
+
+
+def _widening(fault: Fault, known: Trial | None) -> Iterator[Trial]:
+    if trial := known or (None if fault.cause in _TYPE_IS_NOT_THE_CAUSE else widen(fault)):
+        yield trial
+
+
+def _in_every_layer(fault: Fault, earlier: Trial) -> Iterator[Trial]:
+    """Each layer's NaN hides the next, so mending them one by one would take a round for each."""
+    assert fault.site is not None
+    graph, edits = fault.setup.graph, list[Edit]()
+    ran = {event.site.id for event in fault.setup.trace.events}
+    mended = earlier.fault.site.id if earlier.fault.site else None
+    twins = [site for site in graph.sites if site.pattern == fault.site.pattern and site.id in ran and not site.anchor]
+    candidates = guard_candidates if earlier.rule.kind == "guard" else exact_candidates
+    for site in (each for each in twins if each.id != mended):
+        alike = (
+            each
+            for each in candidates(replace(fault.scene, site=site))
+            if (each.rule, each.variant) == (earlier.rule, earlier.variant)
+        )
+        edits += next((each.edits for each in alike), ())
+    if edits:
+        yield try_candidate(fault, Candidate(earlier.rule, tuple(dict.fromkeys(edits)), earlier.variant))

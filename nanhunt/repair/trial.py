@@ -1,0 +1,204 @@
+"""Runs one candidate, and judges it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from nanhunt.analysis.births import Suspect, find_suspects, is_birth, raised_over_a_value
+from nanhunt.analysis.closeup import is_floats
+from nanhunt.analysis.fault import Fault
+from nanhunt.analysis.lab import Setup
+from nanhunt.analysis.words import number
+from nanhunt.batch.model import Array
+from nanhunt.distance import as_real, relative_error
+from nanhunt.dtypes import WIDER
+from nanhunt.graph import vocabulary as ops
+from nanhunt.graph.edits import Edit, EditError
+from nanhunt.rules.rule import Candidate, Rule
+from nanhunt.trace import Trace
+
+CLOSE, WRONG = 0.02, 0.1  # relative L2 of outputs: a good fix stays within the first, and none may pass the second
+GRADIENTS_CLOSE, GRADIENTS_WRONG = 0.05, 0.5
+_NEGLIGIBLE = 1e-3  # an output this small is compared absolutely
+
+
+@dataclass(eq=False)
+class Trial:
+    fault: Fault
+    rule: Rule
+    change: Callable[[Setup], Setup]  # so that the fix can be applied again without the others
+    edits: tuple[Edit, ...] = ()
+    variant: object = None
+    snippet: str = ""  # for a fix that is no edit of the graph's ops
+    rejected: str | None = None
+    flaws: list[str] = field(default_factory=list)  # it works, but another may work better
+    deviation: float | None = None
+    gradient_deviation: float | None = None
+    measured: str = ""
+
+    @cached_property
+    def after(self) -> Setup:
+        return self.change(self.fault.setup)
+
+    @cached_property
+    def remaining(self) -> list[Suspect]:
+        return find_suspects(self.after, self.after.trace)
+
+    def begin(self) -> bool:
+        """Runs it. False, with the reason set, if it cannot be run or leaves the fault where it was."""
+        lab = self.fault.setup.lab
+        lab.trials += 1
+        lab.enter("repairing", self.rule.title)
+        try:
+            trace = self.after.trace
+        except EditError as error:
+            self.rejected = f"It cannot be applied: {error}."
+            return False
+        if trace.raised and not raised_over_a_value(trace):
+            self.rejected = f"The edited model raises: {trace.raised.message}"
+        elif self.fault.phase != "optimizer":
+            self.rejected = self._fault_left(trace)
+        return self.rejected is None
+
+    def _fault_left(self, trace: Trace) -> str | None:
+        fault, before = self.fault, self.fault.setup.graph.by_id
+        if fault.silent is not None:
+            return "It leaves a NaN or Inf in the result." if not trace.clean else None
+        backward = fault.phase == "backward"
+        for suspect in self.remaining:
+            event = suspect.event
+            # Once the value is sound, a singular slope at the same op is a fault of its own.
+            uncovered = (
+                event
+                and event.direction == "backward"
+                and fault.setup.trace.failures
+                and fault.setup.trace.failures[0].kind != "gradient"
+                and not backward
+            )
+            if suspect.key == fault.suspect.key and not uncovered:
+                return f"{event.site.label if event and not suspect.origin else 'It'} still fails."
+            if event and not suspect.origin and event.site.anchor and event.site.id not in before:
+                if not uncovered:
+                    return f"The replacement itself fails, in {event.site.label}."
+                self.flaws.append("a gradient is still not finite")
+        return None
+
+
+def try_candidate(fault: Fault, candidate: Candidate) -> Trial:
+    trial = Trial(
+        fault, candidate.rule, lambda setup: setup.edited(candidate.edits), candidate.edits, candidate.variant
+    )
+    if trial.begin():
+        _Comparison(trial).judge()
+        if candidate.unproven and trial.deviation is None:
+            trial.rejected = "There was no sound result to show that it leaves the function unchanged."
+    return trial
+
+
+def float_outputs(trace: Trace) -> list[Array]:
+    """Indices and flags jump with the last bit of a score, so they are compared only if there is nothing else."""
+    return [each for each in trace.outputs if is_floats(each)] or trace.outputs
+
+
+def output_error(got: Sequence[Array], wanted: Sequence[Array], floor: float = _NEGLIGIBLE) -> float | None:
+    errors = [relative_error([pair], floor) for pair in zip(got, wanted, strict=False)]
+    return max((each for each in errors if each is not None), default=None)
+
+
+class _Comparison:
+    """Holds an edited graph to what is known to be right: a wider run, the sound samples, or the sound outputs."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial, self.fault, self.setup = trial, trial.fault, trial.fault.setup
+        self.trace = trial.after.trace
+        self.said: list[str] = []
+
+    def judge(self) -> None:
+        trial, fault = self.trial, self.fault
+        shadow = self._shadow() if trial.rule.kind != "guard" and (not trial.rule.extends or fault.silent) else None
+        if shadow:
+            self._compare(self.trace, shadow, f"a run of the original in {WIDER[self._narrow()]}")
+        if not trial.rejected and not (shadow and shadow.clean):
+            if fault.sound and not fault.sound.trace.raised:
+                self._compare(trial.change(fault.sound).trace, fault.sound.trace, "the original, on the sound samples")
+            if not self.setup.trace.raised and (not fault.sound or self._only_gradients_fail()):
+                self._compare_sound_outputs()
+        if not trial.rejected:
+            self._check_side_effects()
+        trial.measured = (
+            " ".join(self.said) or "No result of the failing run was sound, so there was nothing to compare with."
+        )
+
+    def _narrow(self) -> str:
+        return self.fault.view.dtype if self.fault.view else self.setup.narrowest
+
+    def _shadow(self) -> Trace | None:
+        shadow = self.setup.shadow(self._narrow())
+        return None if shadow is None or shadow.raised else shadow
+
+    def _only_gradients_fail(self) -> bool:
+        return all(each.kind == "gradient" for each in self.setup.trace.failures)
+
+    def _compare_sound_outputs(self) -> None:
+        got, before = float_outputs(self.trace), float_outputs(self.setup.trace)
+        error = output_error(got, before)
+        if error is not None and error > CLOSE and (shadow := self._shadow()):
+            # An overflow can leave outputs finite and wrong. Those are no standard.
+            before = [_where_they_agree(*pair) for pair in zip(before, float_outputs(shadow), strict=False)]
+            error = output_error(got, before)
+        self._record(error, None, "the original's finite outputs")
+
+    def _compare(self, got: Trace, wanted: Trace, what: str) -> None:
+        if got.raised and not wanted.raised and not raised_over_a_value(got):
+            self.trial.rejected = f"On the sound samples it raises: {got.raised.message}"
+            return
+        error, gradient_error = output_error(float_outputs(got), float_outputs(wanted)), None
+        if got.gradients and wanted.gradients:
+            pairs = ((got.gradients.get(name, np.zeros_like(each)), each) for name, each in wanted.gradients.items())
+            gradient_error = relative_error(pairs, 1e-6)
+        self._record(error, gradient_error, what)
+
+    def _record(self, error: float | None, gradient_error: float | None, what: str) -> None:
+        trial = self.trial
+        if error is None:
+            return
+        trial.deviation = max(trial.deviation or 0.0, error)
+        moved = f"outputs differ by {number(error)}"
+        if gradient_error is not None:
+            trial.gradient_deviation = max(trial.gradient_deviation or 0.0, gradient_error)
+            moved += f" and gradients by {number(gradient_error)}"
+        self.said.append(f"Against {what}, {moved}.")
+        close = error <= CLOSE and (gradient_error or 0.0) <= GRADIENTS_CLOSE
+        if not close and (trial.rule.kind == "guard" or error > WRONG or (gradient_error or 0.0) > GRADIENTS_WRONG):
+            trial.rejected = self.said[-1]
+        elif not close:
+            trial.flaws.append(moved)
+
+    def _check_side_effects(self) -> None:
+        trial, trace = self.trial, self.trace
+        if trace.clean and any(
+            each.nan for event in trace.events if event.site.kind in ops.PRODUCTS for each in event.outputs
+        ):
+            trial.flaws.append("a NaN still passes through a matrix product")
+        if trial.rule.kind != "guard":
+            return
+        known = {each.key for each in find_suspects(self.setup, self.setup.trace)}
+        if any(each.key not in known and each.event and is_birth(each.event) for each in trial.remaining):
+            trial.flaws.append("a later op fails")
+        if idle := [each.name for each in trace.results if each.kind == "gradient" and not each.reading.magnitude]:
+            sound = self.fault.sound.trace if self.fault.sound else self.setup.trace
+            had_none = {each.name for each in sound.results if each.kind == "gradient" and not each.reading.magnitude}
+            if lost := [name for name in idle if name not in had_none]:
+                trial.flaws += [f"the gradient of {name} is 0" for name in lost]
+
+
+def _where_they_agree(narrow: Array, wide: Array) -> Array:
+    narrow, wide = as_real(narrow), as_real(wide)
+    if narrow.shape != wide.shape:
+        return narrow
+    with np.errstate(all="ignore"):
+        return np.where(np.isclose(narrow, wide, rtol=0.05, atol=0.01), narrow, np.nan)

@@ -1,0 +1,179 @@
+"""Finds a small set of sites to compute in a wider type.
+
+The wide shadow run shows which values do not fit. Those sites are widened together, the region grows until the result
+is right, and then whatever it can do without is dropped.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from nanhunt import dtypes
+from nanhunt.analysis.fault import Fault
+from nanhunt.graph import vocabulary as ops
+from nanhunt.graph.edits import Widen
+from nanhunt.graph.model import LOSS, Graph, Site
+from nanhunt.repair.trial import Trial, try_candidate
+from nanhunt.rules.catalogue import RULES
+from nanhunt.rules.rule import Candidate
+from nanhunt.trace import Trace
+
+GOAL = 0.01  # relative L2 from the wide run
+_RINGS = (0, 1, 2, 4, 8, 10_000)
+_PRUNING_OPS = 6000  # sites times trials
+_MIN_PRUNING, _MAX_PRUNING = 10, 60
+Region = frozenset[str]
+
+
+def widen(fault: Fault, seeds: Iterable[str] = ()) -> Trial | None:
+    """The best trial, which may have been rejected. None if there is no wider type."""
+    assert fault.view is not None
+    narrow = fault.view.dtype
+    if narrow not in dtypes.WIDER:
+        return None
+    shadow = fault.setup.shadow(narrow)
+    if shadow is None:
+        return None
+    return _Search(fault, narrow, shadow, seeds).run()
+
+
+class _Search:
+    def __init__(self, fault: Fault, narrow: str, shadow: Trace, seeds: Iterable[str]) -> None:
+        self.fault, self.narrow, self.shadow = fault, narrow, shadow
+        self.graph, self.lab = fault.setup.graph, fault.setup.lab
+        self.largest = 0.98 * dtypes.limits(narrow).largest
+        self.ran = {event.site.id for event in shadow.events if event.direction == "forward"}
+        self.ran -= {site.id for site in self.graph.sites if _writes_statistics(self.graph, site)}
+        self.hot = {
+            event.site.id
+            for event in shadow.events
+            if any(each.finite_magnitude > self.largest for each in (*event.operands.values(), *event.outputs))
+        } & self.ran
+        assert fault.site is not None
+        self.seeds = {fault.site.id, *(link.event.site.id for link in fault.links if fault.cause != "overflow"), *seeds}
+
+    def run(self) -> Trial:
+        if reason := self._hopeless():
+            return Trial(self.fault, RULES["widen"], lambda setup: setup, rejected=reason)
+        trials: list[tuple[Region, Trial]] = []
+        for region in dict.fromkeys(self._grown(steps) for steps in _RINGS):
+            trials.append((region, trial := self._try(region)))
+            if self._is_good(trial) or self.lab.out_of_time("the set of nodes to widen may be larger than it need be"):
+                break
+            if (
+                len(trials) > 2
+                and not any(each.rejected for _, each in trials[-3:])
+                and (trial.deviation or 0) > 0.7 * (trials[-3][1].deviation or 0)
+            ):
+                break  # what is left is ordinary rounding, which only widening everything would remove
+        passed = [each for each in trials if not each[1].rejected]
+        if not passed:
+            return trials[0][1]
+        least = min(trial.deviation or 0.0 for _, trial in passed)
+        region, best = next(
+            each
+            for each in passed
+            if (each[1].deviation or 0.0) <= max(GOAL, 1.5 * least) and len(each[1].flaws) <= len(passed[-1][1].flaws)
+        )
+        return self._pruned(region, best)
+
+    def _hopeless(self) -> str | None:
+        fault, wide = self.fault, dtypes.WIDER[self.narrow]
+        event = fault.suspect.event
+        assert event is not None
+        if self.shadow.raised and self.shadow.raised.event and self.shadow.raised.event.site.id == event.site.id:
+            return f"It raises in {wide} too."
+        same = [each for each in self.shadow.events if each.moment == event.moment]
+        # An infinity that was already in the operands, such as a mask's, shows in the wide run too.
+        inherited = any(not each.finite for each in event.operands.values()) and not any(
+            each.nan for each in event.outputs
+        )
+        if not inherited and not all(each.finite for each in same):
+            return f"The op fails in {wide} too, so the type is not the cause."
+        return None
+
+    def _is_good(self, trial: Trial) -> bool:
+        return (
+            not trial.rejected
+            and not trial.flaws
+            and (trial.deviation or 0.0) <= GOAL
+            and (trial.after.trace.clean or not self.shadow.clean)
+        )
+
+    def _grown(self, steps: int) -> Region:
+        start = [self.graph.by_id[each] for each in self.hot | self.seeds if each in self.graph.by_id]
+        near = self.graph.sites if steps == _RINGS[-1] else self.graph.around(start, up=steps, down=steps)
+        return frozenset(({site.id for site in near} | self.hot | self.seeds) & self.ran)
+
+    def _try(self, region: Region) -> Trial:
+        setup = self.fault.setup
+        autocast = setup.options.precision in dtypes.OF_AUTOCAST
+        wide = dtypes.WIDER[self.narrow]
+        if autocast and any(self.graph.by_id[each].kind in ops.PRODUCTS for each in region - {LOSS}):
+            wide = "float64"  # autocast would lower a float32 product again
+        outputs = frozenset(
+            value
+            for event in self.shadow.events
+            if event.site.id in region
+            and event.direction == "forward"
+            and setup.backend.may_widen_outputs
+            and self.narrow in dtypes.HALVES
+            for value, reading in zip(event.site.outputs, event.outputs, strict=False)
+            if reading.finite_magnitude > self.largest
+        )
+        return try_candidate(self.fault, Candidate(RULES["widen"], (Widen(region, wide, outputs, autocast),)))
+
+    def _pruned(self, region: Region, best: Trial) -> Trial:
+        budget = min(max(_PRUNING_OPS // len(self.ran or [0]), _MIN_PRUNING), _MAX_PRUNING)
+        allowed = max(GOAL, 1.2 * (best.deviation or 0.0))
+        clean = best.after.trace.clean
+        for part in self._parts(region):
+            smaller = region - part
+            if smaller == region or not smaller:
+                continue
+            if (budget := budget - 1) < 0 or self.lab.out_of_time(
+                "the set of nodes to widen may be larger than it need be"
+            ):
+                break
+            trial = self._try(smaller)
+            if (
+                not trial.rejected
+                and (trial.deviation or 0.0) <= allowed
+                and len(trial.flaws) <= len(best.flaws)
+                and trial.after.trace.clean == clean
+            ):
+                region, best = smaller, trial
+        return best
+
+    def _parts(self, region: Region) -> Iterator[Region]:
+        """What to try dropping: islands first, then the ops that growth added. Like ones go together."""
+        islands: dict[frozenset[object], list[Region]] = defaultdict(list)
+        for island in _islands(self.graph, region - {LOSS}):
+            islands[frozenset(self.graph.by_id[each].pattern for each in island)].append(island)
+        for alike in sorted(islands.values(), key=lambda each: -sum(map(len, each))):
+            yield frozenset().union(*alike)
+        added: dict[object, set[str]] = defaultdict(set)
+        for site in reversed(self.graph.sites):
+            if site.id in region and site.id not in self.hot:
+                added[site.pattern].add(site.id)
+        products_first = sorted(added.values(), key=lambda ids: self.graph.by_id[min(ids)].kind not in ops.PRODUCTS)
+        yield from map(frozenset, products_first)
+        yield from (island for alike in islands.values() if len(alike) > 1 for island in alike)
+        yield from (frozenset({each}) for ids in products_first if len(ids) > 1 for each in sorted(ids))
+
+
+def _islands(graph: Graph, region: Region) -> Iterator[Region]:
+    left = set(region)
+    for first in (site for site in graph.sites if site.id in left):
+        island = [first]
+        left.remove(first.id)
+        for site in island:
+            for other in (*graph.before(site), *graph.after(site)):
+                if other.id in left:
+                    left.remove(other.id)
+                    island.append(other)
+        yield frozenset(site.id for site in island)
+
+
+def _writes_statistics(graph: Graph, site: Site) -> bool:
+    """Widened, BatchNorm would update a copy of its running statistics."""
+    return site.kind in ops.BATCH_NORMS and "training" in site.operands and graph.literal(site, "training") is not False

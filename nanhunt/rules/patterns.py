@@ -1,0 +1,62 @@
+"""Finds the catalogue's patterns around a failing site."""
+
+from collections.abc import Iterable, Iterator
+
+from nanhunt.graph.edits import Replace
+from nanhunt.graph.expr import Call, Expr, Ref, transform, walk
+from nanhunt.graph.model import Graph, Site
+from nanhunt.rules.matcher import Terms, instantiate, simplify
+from nanhunt.rules.rule import Candidate, Rule, Scene
+
+UPSTREAM, DOWNSTREAM = 5, 6  # how many ops away from the failure a pattern may end
+MAX_ROOTS = 60
+
+
+def exact_matches(scene: Scene, rules: Iterable[Rule]) -> list[Candidate]:
+    """The largest patterns first: they remove the most ways to fail."""
+    graph, found = scene.graph, []
+    earlier = graph.around([scene.site], up=UPSTREAM)[1:MAX_ROOTS]
+    # A value that is already infinite or merely large has a cause elsewhere; one that is 0 or negative may have cancelled.
+    cancelled = scene.cause in ("division-by-zero", "log-of-zero", "outside-domain", "singular-gradient")
+    for root in [*graph.around([scene.site], down=DOWNSTREAM)[:MAX_ROOTS], *(earlier if cancelled else ())]:
+        for candidate in _matches_at(scene, root, rules):
+            covered = covered_by(graph, candidate.edits[0])  # type: ignore[arg-type]
+            if scene.site in covered or (root in earlier and not candidate.rule.extends):
+                found.append((root in earlier, -len(covered), len(found), candidate))
+    return [candidate for *_, candidate in sorted(found)]
+
+
+def guard_matches(scene: Scene, rules: Iterable[Rule]) -> list[Candidate]:
+    return list(_matches_at(scene, scene.site, rules))
+
+
+def covered_by(graph: Graph, edit: Replace) -> list[Site]:
+    """The sites between the edit's root and the values that its expression reads."""
+    leaves = {part.value for part in walk(edit.expr) if isinstance(part, Ref)}
+    covered = [graph.by_id[edit.site]]
+    for site in covered:
+        if len(covered) < MAX_ROOTS:
+            covered += [each for each in graph.before(site) if each not in covered and leaves.isdisjoint(each.outputs)]
+    return covered
+
+
+def _matches_at(scene: Scene, root: Site, rules: Iterable[Rule]) -> Iterator[Candidate]:
+    graph, terms = scene.graph, Terms.of(scene.graph)
+    meaning = graph.meaning(root)
+    if meaning is None or root.id not in graph.by_id or terms.open(meaning) != meaning:
+        return
+    # One op may hold a pattern inside it, as rsqrt holds sqrt.
+    parts = [part for part in walk(meaning) if isinstance(part, Call)]
+    seen: set[Expr] = {meaning}
+    for rule in rules:
+        if rule.causes and scene.cause not in rule.causes:
+            continue
+        for number, (before, after) in enumerate(rule.forms):
+            for part in parts:
+                for order, bound in enumerate(terms.match(before, part, {})):
+                    if (replacement := instantiate(after, bound, scene.dtype, terms)) is None:
+                        continue
+                    expr = simplify(transform(meaning, {part: replacement}.get), terms)
+                    if expr not in seen:
+                        seen.add(expr)
+                        yield Candidate(rule, (Replace(root.id, expr),), (number, order, root.pattern))

@@ -1,0 +1,114 @@
+"""Expressions as PyTorch code."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from nanhunt.dtypes import DType
+from nanhunt.graph.expr import Call, Const, Expr, Var, number
+
+ATOM = 9
+Printed = tuple[str, int]  # the text, and how tightly it binds
+_INFIX = {
+    **{
+        "lt": ("<", 1),
+        "gt": (">", 1),
+        "eq": ("==", 1),
+        "or": ("|", 2),
+        "and": ("&", 3),
+        "add": ("+", 4),
+        "sub": ("-", 4),
+    },
+    **{"mul": ("*", 5), "div": ("/", 5), "matmul": ("@", 5), "pow": ("**", 7)},
+}
+_PREFIX = {"neg": "-", "not": "~"}
+_FUNCTIONS = {
+    **{"softplus": "torch.nn.functional.softplus", "logsigmoid": "torch.nn.functional.logsigmoid"},
+    **{"log_ndtr": "torch.special.log_ndtr", "norm": "torch.linalg.vector_norm", "det": "torch.linalg.det"},
+}
+_METHODS = {"cast": "to", "cast_like": "type_as", "copy": "copy_"} | {
+    op: op
+    for op in ("sum", "mean", "prod", "amax", "abs", "detach", "clone", "clamp", "unsqueeze", "cumsum", "cumprod")
+}
+_REDUCES = ("sum", "mean", "prod", "amax", "logsumexp", "norm")
+
+
+def literal(value: Any) -> str:
+    if isinstance(value, DType):
+        return f"torch.{value.name}"
+    if isinstance(value, float):
+        return (
+            f"{value:.10g}" + ".0" * (value.is_integer() and abs(value) < 1e10)
+            if math.isfinite(value)
+            else f'float("{value}")'
+        )
+    return repr(value)
+
+
+def code(expr: Expr, leaf: Callable[[Expr], Printed | None] = lambda _: None) -> str:
+    """`leaf` may give the text of any part; it must for a Ref or an Again."""
+    return _Printer(leaf).print(expr)[0]
+
+
+class _Printer:
+    def __init__(self, leaf: Callable[[Expr], Printed | None]) -> None:
+        self.leaf = leaf
+
+    def print(self, expr: Expr) -> Printed:
+        if (given := self.leaf(expr)) is not None:
+            return given
+        if isinstance(expr, Var):
+            return expr.name, ATOM
+        if isinstance(expr, Const):
+            text = literal(expr.value)
+            return text, 6 if text.startswith("-") else ATOM
+        assert isinstance(expr, Call)
+        op, args = expr.op, expr.args
+        if op in _INFIX:
+            symbol, level = _INFIX[op]
+            left, right = self._at(args[0], level + (op == "pow" or level == 1)), self._at(args[1], level + 1)
+            return f"{left} {symbol} {right}", level
+        if op in _PREFIX:
+            return _PREFIX[op] + self._at(args[0], 7), 6
+        if op in ("same", "moved", "move", "only", "tupled"):
+            return self.print(args[0])
+        return self._function(op, args), ATOM
+
+    def _at(self, expr: Expr, level: int) -> str:
+        text, binds = self.print(expr)
+        return text if binds >= level else f"({text})"
+
+    def _function(self, op: str, args: tuple[Expr, ...]) -> str:
+        if op in ("maximum", "minimum", "logaddexp") and number(args[0]) is not None:
+            args = args[::-1]
+        first, receiver, rest = self._at(args[0], 0), self._at(args[0], ATOM), [self._at(arg, 0) for arg in args[1:]]
+        scalar = len(args) > 1 and (number(args[1]) is not None or isinstance(args[1], Var) and len(args[1].name) > 1)
+        if op in ("maximum", "minimum") and (scalar or "cap" in rest[0]):
+            return f"{receiver}.clamp({'min' if op == 'maximum' else 'max'}={rest[0]})"
+        if op == "logaddexp" and scalar:
+            rest = [f"torch.full_like({first}, {rest[0]})"]
+        elif op in _REDUCES:
+            if args[1] == Const(None) and op == "logsumexp":
+                return f"torch.logsumexp({receiver}.flatten(), 0)"
+            one = (
+                args[1].value[0]
+                if isinstance(args[1], Const) and args[1].value and len(args[1].value) == 1
+                else rest[0]
+            )
+            rest = (
+                []
+                if args[1] == Const(None)
+                else [f"dim={one}", *([] if args[2] == Const(False) else [f"keepdim={rest[1]}"])]
+            )
+        elif op in ("softmax", "log_softmax"):
+            rest = [f"dim={rest[0]}"]
+        elif op == "logabsdet":
+            return f"torch.linalg.slogdet({first})[1]"
+        elif op == "transpose":
+            return f"{receiver}.mT"
+        elif op == "ramp":
+            diagonal = f"torch.eye(*{receiver}.shape[-2:]).to({first})"
+            return f"({diagonal} * torch.ones_like({first}).cumsum(-1))" if number(args[1]) else diagonal
+        if op in _METHODS:
+            return f"{receiver}.{_METHODS[op]}({', '.join(rest)})"
+        return f"{_FUNCTIONS.get(op, f'torch.{op}')}({', '.join([first, *rest])})"
