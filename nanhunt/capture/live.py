@@ -2,8 +2,8 @@
 
 import inspect
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from nanhunt.backends.pytorch.autocast import cast_for
 from nanhunt.backends.pytorch.kernels import HalfOnCpu
 from nanhunt.capture.archive import write_capture
 from nanhunt.capture.format import FUNCTION
+from nanhunt.capture.intercept import unrecorded
 from nanhunt.capture.nesting import substitute, tensors_in
 from nanhunt.capture.recorder import Recorder
 from nanhunt.capture.rehearsal import Recording
@@ -69,12 +70,15 @@ def _bind(model: nn.Module, given: tuple[Any, ...], options: Options) -> tuple[i
             return signature.bind(*args, **kwargs), target
         except TypeError:
             continue
-    wanted = f"{type(model).__name__}.forward takes ({', '.join(signature.parameters)})"
     target_too = f", and loss={options.loss} needs a target" if options.needs_target else ""
     raise BadInput(
-        f"The batch does not fit: {wanted}{target_too}.",
+        f"The batch does not fit: {_takes(model)}{target_too}.",
         "Pass the tensors in that order, with any target last, or one dict of them by name.",
     )
+
+
+def _takes(model: nn.Module) -> str:
+    return f"{type(model).__name__}.forward takes ({', '.join(inspect.signature(model.forward).parameters)})"
 
 
 def _by_name(signature: inspect.Signature, entries: Mapping[str, Any], options: Options) -> tuple[Any, Any, Any]:
@@ -96,13 +100,6 @@ def _run(
     torch.default_generator.manual_seed(options.seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(options.seed)
-    # The tape keeps the values as they were given, but its ops must be those that run in the precision asked for.
-    floats = [each for each in (*trainee.weights().values(), *trainee.buffers().values()) if each.is_floating_point()]
-    inputs = [each for each in tensors_in(call.arguments) if each.is_floating_point()]
-    originals = [(each, each.data) for each in floats]
-    if options.precision != "model":
-        for each in floats + inputs:
-            each.data = each.data.to(torch_dtype(dtypes.OF_PRECISION.get(options.precision, "float32")))
     recorder.find_nan = True
     try:
         with ExitStack() as modes:
@@ -112,6 +109,9 @@ def _run(
                 modes.enter_context(torch.autocast(device.type, half, cache_enabled=False))
                 modes.enter_context(_CudaAutocast(half))
             modes.enter_context(recorder.recording())
+            if options.precision != "model":
+                given = [*trainee.weights().values(), *trainee.buffers().values(), *tensors_in(call.arguments)]
+                modes.enter_context(_cast(given, torch_dtype(dtypes.OF_PRECISION.get(options.precision, "float32"))))
             outputs = tensors_in(model(*call.args, **call.kwargs))
             recorder.find_nan, recorder.last_nan = False, None
             references = recorder.refer(outputs)
@@ -123,10 +123,21 @@ def _run(
         recording.error = error
         if not recording.ends_at_a_bad_value:
             raise BadInput(
-                f"The model raised {type(error).__name__} on this batch: {short_message(error)}",
-                "Check that it runs on these tensors by itself.",
+                f"The model raised {type(error).__name__} on this batch: {short_message(error).rstrip('.')}.",
+                f"{_takes(model)}; check that it runs on this batch by itself.",
             ) from error
         return None
+
+
+@contextmanager
+def _cast(tensors: list[torch.Tensor], dtype: torch.dtype) -> Iterator[None]:
+    """The tape keeps the values as they were given, but its ops must be those that run in the precision asked for."""
+    with unrecorded():
+        originals = [(each, each.data) for each in tensors if each.is_floating_point()]
+        for tensor, data in originals:
+            tensor.data = data.to(dtype)
+    try:
+        yield
     finally:
         for tensor, data in originals:
             tensor.data = data
