@@ -10,9 +10,9 @@ from nanhunt.analysis.words import count
 from nanhunt.findings import notices, wording
 from nanhunt.findings.culprits import culprits, mismatch_culprit
 from nanhunt.findings.profile import profile
-from nanhunt.repair.search import Plan, Search
-from nanhunt.repair.verify import NotVerified, save_and_verify
-from nanhunt.report import Repair, Report, Run
+from nanhunt.repair.search import Search
+from nanhunt.repair.verify import save_and_verify
+from nanhunt.report import Report, Run
 from nanhunt.trace import Probe
 
 _MAX_HISTORY = 500
@@ -23,12 +23,11 @@ def investigate(setup: Setup, model_name: str, folder: Path, batch_files: Sequen
     lab, backend = setup.lab, setup.backend
     lab.enter("tracing")
     start = first_run(setup)
-    plan = Search(start).run()
-    repair, unverified = _verified(start, plan, folder, batch_files)
+    plan = Search(start, lambda result: save_and_verify(start, result, folder, batch_files)).run()
     lab.enter("reporting")
 
-    report = Report(verdict="failing" if plan.steps else "healthy", summary="", repair=repair)
-    report.culprits = culprits(plan, unverified)
+    report = Report(verdict="failing" if plan.steps else "healthy", summary="", repair=plan.repair)
+    report.culprits = culprits(plan)
     if plan.steps:
         report.summary = wording.summary(plan.steps[0].fault, len(report.culprits) - 1)
     elif backend.recorded_failure:
@@ -73,19 +72,6 @@ def investigate(setup: Setup, model_name: str, folder: Path, batch_files: Sequen
         not_checked=unchecked,
     )
     return report
-
-
-def _verified(start: Setup, plan: Plan, folder: Path, batch_files: Sequence[Path]) -> tuple[Repair | None, str | None]:
-    """The repair, or why there is none."""
-    if not plan.steps:
-        return None, None
-    if plan.result is None:
-        return None, "It removes this fault, but the run still fails through another."
-    start.lab.enter("verifying")
-    try:
-        return save_and_verify(start, plan.result, folder, batch_files), None
-    except NotVerified as error:
-        return None, str(error)
 
 
 def _healthy(setup: Setup) -> str:

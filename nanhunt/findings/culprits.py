@@ -24,12 +24,11 @@ _REMOVE_FIRST = (
 )
 
 
-def culprits(plan: Plan, unverified: str | None) -> list[Culprit]:
-    """`unverified` is why the plan as a whole is no repair, if it is not."""
+def culprits(plan: Plan) -> list[Culprit]:
     groups: dict[object, list[Step]] = defaultdict(list)
     for step in plan.steps:
         groups[step.fault.identity].append(step)
-    return [_culprit(rank, steps, plan, unverified) for rank, steps in enumerate(groups.values(), 1)]
+    return [_culprit(rank, steps, plan) for rank, steps in enumerate(groups.values(), 1)]
 
 
 def mismatch_culprit(mismatch: Mismatch, device: str) -> Culprit:
@@ -54,7 +53,7 @@ def mismatch_culprit(mismatch: Mismatch, device: str) -> Culprit:
     return Culprit.model_validate(found | where | {"evidence": Evidence(path=path)})
 
 
-def _culprit(rank: int, steps: list[Step], plan: Plan, unverified: str | None) -> Culprit:
+def _culprit(rank: int, steps: list[Step], plan: Plan) -> Culprit:
     fault = steps[0].fault
     setup, origin = fault.setup, fault.suspect.origin
     where: dict[str, object] = {}
@@ -76,14 +75,14 @@ def _culprit(rank: int, steps: list[Step], plan: Plan, unverified: str | None) -
         if fault.phase != "input" and setup.options.loss != "none":
             culprit.evidence.notes.append(_REMOVE_FIRST)
     chosen = {step.chosen.rule: step.chosen for step in reversed(steps) if step.chosen}
-    culprit.fixes = [_fix(trial, unverified) for trial in reversed(chosen.values())]
+    culprit.fixes = [_fix(trial, plan.unverified) for trial in reversed(chosen.values())]
     if not chosen and plan.result:
         culprit.evidence.notes.append("The fix of a later culprit mends this one too.")
     if fault.phase == "optimizer":  # a trial of options is the whole of such a repair, so the others are verified too
         culprit.fixes += [
-            _fix(trial, unverified) for trial in steps[0].others if not trial.rejected and trial.rule not in chosen
+            _fix(trial, plan.unverified) for trial in steps[0].tried if not trial.rejected and trial.rule not in chosen
         ]
-    failed = {(each.rule.name, each.rejected): each for step in steps for each in step.others if each.rejected}
+    failed = {(each.rule.name, each.rejected): each for step in steps for each in step.tried if each.rejected}
     culprit.failed_trials = [
         FailedTrial(rule=name, title=each.rule.title, kind=each.rule.kind, reason=str(reason))
         for (name, reason), each in failed.items()

@@ -149,6 +149,9 @@ def _about_op(fault: Fault) -> list[str]:
     if fault.cause in ("overflow", "gradient-overflow") and reading:
         size = reading.finite_magnitude if reading.dtype in dtypes.FLOATS else 0
         given = f"received values up to {number(size)}, and its" if size else "gave a value that is too large: its"
+        constants = [each for each in view.operands.values() if isinstance(each, float) and size < abs(each) < math.inf]
+        if constants:
+            given = f"was given the constant {number(max(constants, key=abs))}, and its"
         result = "gradient" if view.backward else "result"
         sentences.append(
             f"`{op}` {given} {result} passed {number(dtypes.limits(view.dtype).largest)}, the most that {view.dtype} holds."

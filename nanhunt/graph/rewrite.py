@@ -60,6 +60,7 @@ class _Widening:
         # For each value of the region, the narrow values that it was computed from. Casting back to the type of one
         # of those, and not to a fixed type, leaves a model that also runs in the precision in which it was saved.
         self.origins: dict[str, dict[str, Expr]] = {}
+        self.cast_up: dict[tuple[Expr, str], Expr] = {}  # by value and scope
 
     def apply(self) -> None:
         draft = self.draft
@@ -92,7 +93,9 @@ class _Widening:
     def _cast_up(self, site: Site, name: str) -> None:
         operand = site.operands[name]
         if self._is_narrow(operand) and not (isinstance(operand, Ref) and operand.value in self.origins):
-            self.draft.set_operand(site.id, name, self.draft.insert(ops.cast(operand, self.wide), site))
+            if (operand, site.scope) not in self.cast_up:
+                self.cast_up[operand, site.scope] = self.draft.insert(ops.cast(operand, self.wide), site)
+            self.draft.set_operand(site.id, name, self.cast_up[operand, site.scope])
 
     def _leave(self, site: Site, value: str, slot: tuple[str, str] | None) -> None:
         if value not in self.origins:

@@ -21,13 +21,13 @@ _TYPE_IS_NOT_THE_CAUSE = (
 )
 
 
-def op_trials(fault: Fault, earlier: Trial | None, widened: Trial | None) -> Iterator[Iterable[Trial]]:
-    """In tiers. `earlier` mended the same fault in another layer, and `widened` is a widening already known to work."""
+def op_trials(fault: Fault, earlier: Trial | None, widened: Iterator[Trial] | None) -> Iterator[Iterable[Trial]]:
+    """In tiers. `earlier` mended the same fault in another layer, and `widened` are widenings already under way."""
     if earlier and earlier.rule.name != "widen":
         yield _in_every_layer(fault, earlier)
     exact = _trials(fault, islice(exact_candidates(fault.scene), MAX_EXACT))
     guards = _trials(fault, islice(guard_candidates(fault.scene), MAX_GUARDS)) if fault.silent is None else iter(())
-    wider = _widening(fault, widened)
+    wider = widened or (iter(()) if fault.cause in _TYPE_IS_NOT_THE_CAUSE else widen(fault))
     # On the edge of a domain, float64 only moves the edge: the next batch lands on it again.
     on_the_edge = fault.scene.dtype == "float32" and fault.cause in (
         "outside-domain",
@@ -39,11 +39,6 @@ def op_trials(fault: Fault, earlier: Trial | None, widened: Trial | None) -> Ite
 
 def _trials(fault: Fault, candidates: Iterable[Candidate]) -> Iterator[Trial]:
     return (try_candidate(fault, candidate) for candidate in candidates)
-
-
-def _widening(fault: Fault, known: Trial | None) -> Iterator[Trial]:
-    if trial := known or (None if fault.cause in _TYPE_IS_NOT_THE_CAUSE else widen(fault)):
-        yield trial
 
 
 def _in_every_layer(fault: Fault, earlier: Trial) -> Iterator[Trial]:

@@ -1,6 +1,8 @@
 """Failures that leave every result finite: an overflow or underflow whose only trace is a wrong output."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 from nanhunt import dtypes
 from nanhunt.analysis.births import Suspect, is_birth
@@ -26,8 +28,8 @@ def drift(setup: Setup) -> float | None:
     return output_error(float_outputs(setup.trace), float_outputs(shadow), floor=1e-6)
 
 
-def find_silent_fault(setup: Setup) -> tuple[Fault, Trial] | None:
-    """Blames an op only if widening it brings the output back, and returns the trial that showed so."""
+def find_silent_fault(setup: Setup) -> tuple[Fault, Iterator[Trial]] | None:
+    """Blames an op only if widening it brings the output back, and returns the trials, starting with the one that showed so."""
     error = drift(setup)
     if error is None or error <= WRONG:
         return None
@@ -35,7 +37,8 @@ def find_silent_fault(setup: Setup) -> tuple[Fault, Trial] | None:
         if not (events := find(setup)):
             continue
         fault = _fault(setup, events[0], cause, error)
-        trial = widen(fault, seeds=[event.site.id for event in events])
+        trials = widen(fault, seeds=[event.site.id for event in events])
+        trial = next(trials, None)
         if trial is None or trial.rejected or not isinstance(edit := trial.edits[0], Widen):
             continue
         if guilty := [event for event in events if event.site.id in edit.sites]:
@@ -46,7 +49,7 @@ def find_silent_fault(setup: Setup) -> tuple[Fault, Trial] | None:
                     event.site.id: Suspect("birth", event) for event in guilty if event.site is not guilty[0].site
                 }.values()
             )
-            return fault, trial
+            return fault, chain([trial], trials)
     return None
 
 

@@ -5,7 +5,7 @@ is right, and then whatever it can do without is dropped.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 
 from nanhunt import dtypes
 from nanhunt.analysis.fault import Fault
@@ -24,16 +24,14 @@ _MIN_PRUNING, _MAX_PRUNING = 10, 60
 Region = frozenset[str]
 
 
-def widen(fault: Fault, seeds: Iterable[str] = ()) -> Trial | None:
-    """The best trial, which may have been rejected. None if there is no wider type."""
+def widen(fault: Fault, seeds: Iterable[str] = ()) -> Iterator[Trial]:
+    """The best trial, which may have been rejected. Then larger regions, in case a runtime refuses that one."""
     assert fault.view is not None
-    narrow = fault.view.dtype
-    if narrow not in dtypes.WIDER:
-        return None
-    shadow = fault.setup.shadow(narrow)
-    if shadow is None:
-        return None
-    return _Search(fault, narrow, shadow, seeds).run()
+    if shadow := fault.setup.shadow(fault.view.dtype):
+        search = _Search(fault, fault.view.dtype, shadow, seeds)
+        yield (best := search.run())
+        if not best.rejected and isinstance(edit := best.edits[0], Widen):
+            yield from map(search.try_region, dict.fromkeys(search.grown(edit.sites, steps) for steps in (1, 3, 6)))
 
 
 class _Search:
@@ -55,8 +53,8 @@ class _Search:
         if reason := self._hopeless():
             return Trial(self.fault, RULES["widen"], lambda setup: setup, rejected=reason)
         trials: list[tuple[Region, Trial]] = []
-        for region in dict.fromkeys(self._grown(steps) for steps in _RINGS):
-            trials.append((region, trial := self._try(region)))
+        for region in dict.fromkeys(self.grown(self.hot | self.seeds, steps) for steps in _RINGS):
+            trials.append((region, trial := self.try_region(region)))
             if self._is_good(trial) or self.lab.out_of_time("the set of nodes to widen may be larger than it need be"):
                 break
             if (
@@ -99,12 +97,12 @@ class _Search:
             and (trial.after.trace.clean or not self.shadow.clean)
         )
 
-    def _grown(self, steps: int) -> Region:
-        start = [self.graph.by_id[each] for each in self.hot | self.seeds if each in self.graph.by_id]
+    def grown(self, core: Set[str], steps: int) -> Region:
+        start = [self.graph.by_id[each] for each in core if each in self.graph.by_id]
         near = self.graph.sites if steps == _RINGS[-1] else self.graph.around(start, up=steps, down=steps)
-        return frozenset(({site.id for site in near} | self.hot | self.seeds) & self.ran)
+        return frozenset(({site.id for site in near} | core) & self.ran)
 
-    def _try(self, region: Region) -> Trial:
+    def try_region(self, region: Region) -> Trial:
         setup = self.fault.setup
         autocast = setup.options.precision in dtypes.OF_AUTOCAST
         wide = dtypes.WIDER[self.narrow]
@@ -134,7 +132,7 @@ class _Search:
                 "the set of nodes to widen may be larger than it need be"
             ):
                 break
-            trial = self._try(smaller)
+            trial = self.try_region(smaller)
             if (
                 not trial.rejected
                 and (trial.deviation or 0.0) <= allowed

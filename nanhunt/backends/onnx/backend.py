@@ -56,7 +56,7 @@ class OnnxBackend(Backend):
             "Gradients: ONNX runs forward only." + (f" Not used: {', '.join(unused)}." if unused else "")
         ]
 
-        self.loaded = loader.load(path)
+        self.path, self.loaded = path, loader.load(path)
         self.proto, self.weights = self.loaded.proto, self.loaded.weights
         if dtype := dtypes.OF_PRECISION.get(options.precision):
             self.weights = precision.convert(self.loaded, dtype)
@@ -99,13 +99,20 @@ class OnnxBackend(Backend):
         return write_model(self.proto, graph, self.weights, self.loaded.from_nodes, path, self.loaded.external)
 
     def reopen(self, path: Path) -> "OnnxBackend":
-        if "bfloat16" not in self.graph.dtypes.values():  # for which the CPU has few kernels, repaired or not
-            try:
-                new_session(str(path), self.provider, threads=1)
-            except Exception as error:  # ONNX Runtime's errors share no base class
-                raise_if_out_of_memory(error)
-                raise EditError(f"ONNX Runtime does not load it: {short_message(error)}") from error
+        # With the optimiser on, as users load it: some fusions fail on casts that are sound in themselves.
+        # A CPU has few kernels for bfloat16, and a model that did not load before is not the repair's fault.
+        refusal = None if self.options.precision == "bf16" else self._refusal(path)
+        if refusal and not self._refusal(self.path):
+            raise EditError(f"ONNX Runtime does not load it: {refusal}")
         return OnnxBackend(path, self.options.model_copy(update={"precision": "model"}))
+
+    def _refusal(self, path: Path) -> str | None:
+        try:
+            new_session(str(path), self.provider, optimised=True, threads=1)
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise_if_out_of_memory(error)
+            return short_message(error)
+        return None
 
     def handover(self, graph: Graph, widening: Widen) -> dict[str, str]:
         return block_lists(graph, widening)

@@ -31,9 +31,9 @@ def new_session(
     options.intra_op_num_threads = threads
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy every weight
     if not optimised:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.add_session_config_entry("session.disable_prepacking", "1")
     return ort.InferenceSession(
         model, options, list(dict.fromkeys([provider, CPU])) if isinstance(provider, str) else [provider, CPU]
     )

@@ -54,7 +54,7 @@ class Inliner:
             if kind == "prim::GetAttr":
                 self._follow(node)
                 continue
-            here = Provenance(caller.module, self._user_source(node) or caller.source)
+            here = Provenance(caller.module, self._user_source(node) or self._operator_source(node) or caller.source)
             if kind in ("prim::CallMethod", "prim::CallFunction") and self._inline(node, here, depth):
                 continue
             self.provenance[node] = here
@@ -92,6 +92,19 @@ class Inliner:
         self._expand(inserted[::-1], here, depth + 1)
         return True
 
+    def _operator_source(self, node: Node) -> Source | None:
+        """`1 - x` and `1 / x` become two nodes of a built-in script, so the line must come from their neighbours."""
+        if not node.sourceRange().lstrip().startswith('File "<string>"') or node.outputsSize() != 1:
+            return None
+        readers = [use.user for use in node.output().uses()]
+        if node.kind() in ("aten::neg", "aten::reciprocal") and len(readers) == 1:
+            return self._operator_source(readers[0])
+        numbers = [
+            each.node() for each in node.inputs() if each.node().kind() == "prim::Constant" and len(each.uses()) == 1
+        ]
+        operands = [each.node() for first in node.inputs() for each in first.node().inputs()]
+        return next(filter(None, map(self._user_source, [*numbers, *operands, *readers])), None)
+
     def _user_source(self, node: Node) -> Source | None:
         text = node.sourceRange().partition("Serialized   File")[0]
         if text not in self._sources:
@@ -100,7 +113,7 @@ class Inliner:
 
 
 def _parse(text: str) -> Source | None:
-    if "<--- HERE" not in text:
+    if not text.lstrip().startswith('File "'):
         return innermost_user_frame((file, int(line), None) for file, line in _TRACED_FRAME.findall(text))
     header, *lines = text.rstrip("\n").split("\n")
     place = re.match(r'\s*File "(.*)", line (\d+)', header)
