@@ -2,4 +2,5 @@
 
 from nanhunt_app.cli import main
 
-main()
+if __name__ == "__main__":
+    main()

@@ -16,4 +16,5 @@ def diagnose(order: Order, progress: OnProgress) -> None:
     api.diagnose(*files, out=order.out, progress=progress, **order.options.model_dump(exclude_defaults=True))
 
 
-serve(warm_up, diagnose)
+if __name__ == "__main__":
+    serve(warm_up, diagnose)

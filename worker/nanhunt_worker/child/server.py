@@ -42,7 +42,10 @@ def serve(warm_up: Callable[[], None], work: Work) -> NoReturn:
 
 
 def _say(channel: int, word: str, value: object = "") -> None:
-    os.write(channel, f"{word} {' '.join(str(value).split())}\n".encode())
+    try:
+        os.write(channel, f"{word} {' '.join(str(value).split())}\n".encode())
+    except BrokenPipeError:  # the worker is gone
+        os._exit(1)
 
 
 def _end_with_worker() -> None:
@@ -50,7 +53,7 @@ def _end_with_worker() -> None:
 
     def check(*_: object) -> None:
         if os.getppid() != worker:
-            os.killpg(0, signal.SIGKILL)
+            os.killpg(os.getpid(), signal.SIGKILL)  # the worker made this process the leader of a group
 
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the worker decides when a job stops
     signal.signal(signal.SIGALRM, check)
@@ -102,7 +105,7 @@ def _proven_sandbox(data: Path, channel: int) -> Confine:
 def _take_order(channel: int, confine: Confine, work: Work) -> None:
     line = sys.stdin.buffer.readline()
     if not line:  # the worker is gone
-        os.killpg(0, signal.SIGKILL)
+        return
     _say(channel, "started", os.getpid())
     os.close(channel)
     order = Order.model_validate_json(line)
