@@ -38,7 +38,11 @@ def investigate(setup: Setup, model_name: str, folder: Path, batch_files: Sequen
     if start.options.compare:
         _add_mismatch(report, start)
     if plan.result:
-        report.risks, report.harmless = notices.risks(plan.result), notices.harmless(plan.result)
+        faults = [step.fault for step in plan.steps if step.fault.site]
+        explained = {fault.identity for fault in faults} | {
+            link.event.site.pattern for fault in faults for link in fault.links
+        }
+        report.risks, report.harmless = notices.risks(plan.result, explained), notices.harmless(plan.result)
     else:
         lab.note("Risks, and faults that lie behind the one that was not repaired.")
     events = {

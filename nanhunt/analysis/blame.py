@@ -13,7 +13,7 @@ from nanhunt.analysis.lab import Setup
 from nanhunt.analysis.upstream import finite_causes
 from nanhunt.errors import CouldNotFinish
 from nanhunt.graph import vocabulary as ops
-from nanhunt.trace import Event, Reading
+from nanhunt.trace import Event
 
 _VARIANCE_OPERANDS = ("running_var", "input_var", "var")
 
@@ -70,7 +70,7 @@ def _tensor_fault(setup: Setup, suspect: Suspect, others: list[Suspect]) -> Faul
 
 def _stored_cause(setup: Setup, suspect: Suspect, event: Event) -> Fault | None:
     """Two kinds of finite tensor answer for the op that they break: raw memory, and a negative variance."""
-    for reading, reader, distance in _tensors_upstream(event.forward or event):
+    for reading, reader, distance in tensors.tensors_upstream(event.forward or event):
         origin = reading.origin
         assert origin is not None
         name = next(name for name, each in reader.operands.items() if each is reading)
@@ -92,17 +92,3 @@ def _stored_cause(setup: Setup, suspect: Suspect, event: Event) -> Fault | None:
             )
             return Fault(setup, "input" if origin.kind == "input" else "weights", cause, stored)
     return None
-
-
-def _tensors_upstream(event: Event) -> list[tuple[Reading, Event, int]]:
-    """The inputs and weights that the event depends on, each with an op that reads it and how far away that is."""
-    found, seen = [], set(event.operands.values())
-    queue = [(reading, event, 0) for reading in event.operands.values()]
-    for reading, reader, distance in queue:
-        if reading.origin and reading.origin.kind != "constant":
-            found.append((reading, reader, distance))
-        sources = [(each, reading.producer) for each in reading.producer.operands.values()] if reading.producer else []
-        sources += [(each, each.producer) for each in reading.parts if each.producer]
-        queue += [(each, user, distance + 1) for each, user in sources if each not in seen]
-        seen.update(each for each, _ in sources)
-    return found

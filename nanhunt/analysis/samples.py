@@ -9,6 +9,7 @@ from nanhunt.analysis.births import find_suspects, is_birth, raised_over_a_value
 from nanhunt.analysis.fault import Fault
 from nanhunt.analysis.lab import Setup
 from nanhunt.batch.model import Array
+from nanhunt.graph.model import LOSS
 
 MAX_RUNS = 40
 _ONE_BY_ONE = 12  # up to so many rows, each is restored alone
@@ -22,7 +23,7 @@ class _GaveUp(Exception):
 def find_rows(fault: Fault) -> None:
     """Sets the fault's `rows` and `sound`, if some samples are sound."""
     size = fault.setup.batch.size or 0
-    if size > 1 and fault.phase not in ("weights", "optimizer"):
+    if size > 1 and fault.phase not in ("weights", "optimizer") and _depends_on_the_batch(fault):
         search = _Search(fault, size)
         try:
             rows = search.find()
@@ -31,6 +32,15 @@ def find_rows(fault: Fault) -> None:
             return
         if rows:
             fault.rows, fault.sound = sorted(rows), search.without(rows)
+
+
+def _depends_on_the_batch(fault: Fault) -> bool:
+    event = fault.suspect.event
+    if fault.phase != "forward" or event is None or event.site.id == LOSS or fault.setup.trace.step:
+        return True
+    found = [reading for reading, _, _ in tensors.tensors_upstream(event)]
+    # Sizes and numbers read from a tensor leave no link in the trace.
+    return not found or any(each.origin and each.origin.kind == "input" for each in found)
 
 
 class _Search:

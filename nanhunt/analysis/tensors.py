@@ -9,7 +9,7 @@ from nanhunt.analysis.lab import Setup
 from nanhunt.batch.model import Array
 from nanhunt.distance import as_real
 from nanhunt.graph.edits import SetTensor
-from nanhunt.trace import TARGET, Origin
+from nanhunt.trace import TARGET, Event, Origin, Reading
 
 HUGE = 1e10
 
@@ -76,3 +76,17 @@ def filled(array: Array, bad: Array, fallback: float = 0.0) -> Array:
     result = array.copy()
     result[bad] = np.median(as_real(sound[:: sound.size // 100_000 + 1])) if sound.size else fallback
     return result
+
+
+def tensors_upstream(event: Event) -> list[tuple[Reading, Event, int]]:
+    """The inputs and weights that the event depends on, each with an op that reads it and how far away that is."""
+    found, seen = [], set(event.operands.values())
+    queue = [(reading, event, 0) for reading in event.operands.values()]
+    for reading, reader, distance in queue:
+        if reading.origin and reading.origin.kind != "constant":
+            found.append((reading, reader, distance))
+        sources = [(each, reading.producer) for each in reading.producer.operands.values()] if reading.producer else []
+        sources += [(each, each.producer) for each in reading.parts if each.producer]
+        queue += [(each, user, distance + 1) for each, user in sources if each not in seen]
+        seen.update(each for each, _ in sources)
+    return found

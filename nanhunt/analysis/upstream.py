@@ -32,7 +32,7 @@ def finite_causes(view: Closeup, cause: str, offender: str | None) -> list[Link]
         return _growth(reading)
     if not reading.finite:
         return _mask(reading)
-    values = view.at_fault(view.floats[offender])
+    values = view.at_fault(view.floats[offender]) if view.event.site.meaning else None
     if values is not None and values.size and (values == 0).any():
         return _follow(view, reading, lambda each: each == 0, "0")
     if (
@@ -56,9 +56,8 @@ def _follow(view: Closeup, reading: Reading, offends: Callable[[Array], Array], 
             name: each for name, each in snapshot.operands.items() if is_floats(each)
         }
         carriers = [name for name, each in tensors.items() if offends(as_real(each)).any()]
-        stops = (
-            event.site.kind in ("sub", "rsub", "softmax", "sigmoid", "exp", "relu", "neg") or event.site.meaning is None
-        )
+        passes_on = event.site.meaning is not None or event.site.kind in ops.KEEPS_SIGN
+        stops = not passes_on or event.site.kind in ("sub", "rsub", "softmax", "sigmoid", "exp", "relu", "neg")
         if not carriers or stops or not event.operands[carriers[0]].producer:
             source = carriers and not stops and event.operands[carriers[0]].origin
             note = f"received {what} from {source.name}" if source and source.name else _why(event, what)
@@ -72,7 +71,9 @@ def _why(event: Event, what: str) -> str:
     operand = next(iter(event.operands.values()), None)
     if what == "0" and operand and kind in ("softmax", "sigmoid", "exp", "prod", "cumprod", "det", "linalgdet"):
         return f"rounded to 0 in {dtype}, from values between {number(operand.low)} and {number(operand.high)}"
-    if kind in ("sub", "rsub") and operand and operand.magnitude:
+    if operand and operand.dtype not in dtypes.FLOATS and operand.origin:
+        return f"received {what} from {operand.origin.name}"
+    if kind in ("sub", "rsub") and operand and operand.magnitude and what != "0":
         return f"gave {what}, as the difference of values up to {number(max(each.magnitude for each in event.operands.values()))}"
     return f"gave {what}"
 
@@ -92,13 +93,13 @@ def _lost_epsilon(event: Event, operands: dict[str, object]) -> str | None:
 
 
 def _growth(reading: Reading) -> list[Link]:
-    links = []
+    links, turn = [], reading.producer and reading.producer.turn
     for _ in range(200):
         event = reading.producer
         operands = (
             [each for each in event.operands.values() if each.dtype in dtypes.FLOATS and each.finite] if event else []
         )
-        if event is None or not operands:
+        if event is None or not operands or event.turn != turn:  # earlier turns of a loop only repeat the story
             break
         largest = max(operands, key=lambda each: each.magnitude)
         if reading.magnitude > _GROWTH * largest.magnitude and reading.magnitude > 10:
@@ -117,12 +118,9 @@ def _mask(reading: Reading) -> list[Link]:
         if not sources:
             break
         if sources[0].origin and event.site.kind not in ops.PRODUCTS:
-            return [
-                Link(
-                    event,
-                    f"brought in {'NaN' if sources[0].nan else 'an infinity'} from {sources[0].origin.name or 'a constant'}",
-                )
-            ]
+            origin = sources[0].origin
+            where = "a constant" if origin.kind == "constant" else origin.name
+            return [Link(event, f"brought in {'NaN' if sources[0].nan else 'an infinity'} from {where}")]
         reading = sources[0]
     return []
 

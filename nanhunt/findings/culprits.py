@@ -72,7 +72,8 @@ def _culprit(rank: int, steps: list[Step], plan: Plan) -> Culprit:
         culprit.rows = [setup.rows[row] if setup.rows else row for row in fault.rows]
         ids = setup.batch.sample_ids
         culprit.sample_ids = [ids[row] for row in culprit.rows] if ids and len(ids) > max(culprit.rows) else None
-        if fault.phase != "input" and setup.options.loss != "none":
+        faithful = plan.repair and all(step.chosen is None or step.chosen.rule.kind != "guard" for step in steps)
+        if fault.phase != "input" and setup.options.loss != "none" and not faithful:
             culprit.evidence.notes.append(_REMOVE_FIRST)
     chosen = {step.chosen.rule: step.chosen for step in reversed(steps) if step.chosen}
     culprit.fixes = [_fix(trial, plan.unverified) for trial in reversed(chosen.values())]
@@ -133,3 +134,5 @@ def _write_snippet(fix: Fix, trial: Trial, fault: Fault) -> None:
             modules=list(dict.fromkeys(site.module for site in sites if site.module)),
             snippets=fault.setup.backend.handover(graph, widening),
         )
+        if not patched:
+            fix.snippet = "\n".join([fix.snippet, *list(fix.keep_wide.snippets.values())[:1]])

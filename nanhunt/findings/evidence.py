@@ -11,7 +11,7 @@ from nanhunt.analysis.fault import Fault
 from nanhunt.analysis.upstream import outlying_samples
 from nanhunt.batch.model import Array
 from nanhunt.distance import as_real
-from nanhunt.findings.wording import headline, operand_name, symptom
+from nanhunt.findings.wording import operand_name, symptom, tensor_note
 from nanhunt.graph.expr import Call, walk
 from nanhunt.graph.model import Site
 from nanhunt.report import Evidence, Histogram, Hop, Values
@@ -23,6 +23,13 @@ _CARRIERS = 2  # shown at each end of the way to the symptom
 
 def place(site: Site) -> dict[str, object]:
     return {"op": site.op, "module": site.module, "name": site.name, "source": site.source}
+
+
+def brief_place(site: Site) -> dict[str, object]:
+    """Without the lines around it."""
+    return place(site) | {
+        "source": site.source and site.source.model_copy(update={"context": [], "context_start": None})
+    }
 
 
 def evidence(fault: Fault, repeats: list[Fault]) -> Evidence:
@@ -41,7 +48,7 @@ def evidence(fault: Fault, repeats: list[Fault]) -> Evidence:
     elif view and event:
         shown = sorted(view.floats, key=lambda name: name != fault.offender)[:_MAX_OPERANDS]
         found.operands = [
-            _values(operand_name(name), view.floats[name], view.at_fault(view.floats[name])) for name in shown
+            _values(operand_name(view, name), view.floats[name], view.at_fault(view.floats[name])) for name in shown
         ]
         if view.result is not None:
             found.result = _values("gradient" if view.backward else "result", view.result, view.at_fault(view.result))
@@ -72,7 +79,7 @@ def _path(fault: Fault) -> list[Hop]:
     hops = [_hop(link.event, "cause", link.note) for link in fault.links]
     trail = list(fault.suspect.trail)
     if origin := fault.suspect.origin:
-        hops.append(Hop(role="birth", name=tensors.display_name(fault.setup, origin), note=headline(fault)))
+        hops.append(Hop(role="birth", name=tensors.display_name(fault.setup, origin), note=tensor_note(fault)))
         trail = [each for each in (fault.suspect.event, *trail) if each]
     elif event := fault.suspect.event:
         hops.append(_hop(event, "birth", f"gave {_kind_of_value(event)}" if not event.finite else "failed"))
@@ -94,13 +101,13 @@ def _path(fault: Fault) -> list[Hop]:
 
 
 def _hop(event: Event, role: str, note: str) -> Hop:
-    return Hop.model_validate({"role": role, "direction": event.direction, "note": note, **place(event.site)})
+    return Hop.model_validate({"role": role, "direction": event.direction, "note": note, **brief_place(event.site)})
 
 
 def _kind_of_value(event: Event) -> str:
     if any(each.nan for each in event.outputs):
         return "NaN"
-    return "inf" if any(each.high == math.inf for each in event.outputs) else "-inf"
+    return "Inf" if any(each.high == math.inf for each in event.outputs) else "-Inf"
 
 
 def _histogram(fault: Fault, view: Closeup) -> Histogram | None:
@@ -114,7 +121,7 @@ def _histogram(fault: Fault, view: Closeup) -> Histogram | None:
     counts, edges = np.histogram(values, _BINS)
     low, high = _safe_range(fault, view)
     return Histogram(
-        operand=operand_name(str(fault.offender)),
+        operand=operand_name(view, str(fault.offender)),
         edges=edges.tolist(),
         counts=counts.tolist(),
         safe_min=low,

@@ -1,7 +1,7 @@
 """What does not fail yet, what is infinite on purpose, and what was not checked."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from nanhunt import dtypes
@@ -9,7 +9,7 @@ from nanhunt.analysis import tensors, training
 from nanhunt.analysis.births import is_birth
 from nanhunt.analysis.lab import Setup
 from nanhunt.analysis.words import count, listed, number
-from nanhunt.findings.evidence import place
+from nanhunt.findings.evidence import brief_place
 from nanhunt.graph import vocabulary as ops
 from nanhunt.graph.expr import Call, Var, walk
 from nanhunt.graph.expr import number as constant
@@ -33,9 +33,10 @@ class _Found(NamedTuple):
     name: str | None = None
 
 
-def risks(setup: Setup) -> list[Notice]:
-    """Of a run that is clean, as uploaded or as repaired."""
-    found = [each for event in setup.trace.events if not event.site.anchor for each in _risks_at(setup, event)]
+def risks(setup: Setup, explained: Collection[object]) -> list[Notice]:
+    """Of a run that is clean, as uploaded or as repaired. The sites of the `explained` patterns are in a finding."""
+    events = (event for event in setup.trace.events if not event.site.anchor)
+    found = [each for event in events for each in _risks_at(setup, event) if event.site.pattern not in explained]
     for name, array in setup.batch.inputs.items():
         if tensors.is_raw_memory(array):
             found.append(_Found(9, "raw-memory", None, f"`{name}` has subnormal values beside huge ones.", name))
@@ -115,7 +116,7 @@ def _notices(found: Iterable[_Found]) -> list[Notice]:
     for each in found:
         key = each.code, each.site.pattern if each.site else each.name
         if key not in notices:
-            where = place(each.site) if each.site else {"name": each.name}
+            where = brief_place(each.site) if each.site else {"name": each.name}
             notices[key] = Notice.model_validate({"code": each.code, "message": each.message, **where})
         elif each.site and (key, each.site.id) not in sites:
             notices[key].count += 1

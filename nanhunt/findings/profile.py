@@ -24,7 +24,9 @@ def profile(start: Setup, repaired: Setup | None, culprits: dict[int, Event]) ->
             sizes = [each.magnitude for each in event.outputs if each.dtype in dtypes.FLOATS]
             if event.direction == direction and sizes and (index := position(event)) is not None:
                 size = max(sizes, key=_rank)
-                if index // stride not in worst or _rank(size) > worst[index // stride][0]:
+                # The ops of a replacement share one position, which shows their last result.
+                known = worst.get(index // stride)
+                if not known or _rank(size) > known[0] or (event.site.anchor and known[1] == index):
                     worst[index // stride] = _rank(size), index, size, event
         points = [worst[key] for key in sorted(worst)]
         labels = [

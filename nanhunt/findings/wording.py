@@ -6,13 +6,13 @@ import numpy as np
 
 from nanhunt import dtypes
 from nanhunt.analysis import tensors, training
+from nanhunt.analysis.closeup import Closeup
 from nanhunt.analysis.fault import Fault
 from nanhunt.analysis.words import count, listed, number
 from nanhunt.distance import as_real
 from nanhunt.rules.causes import CAUSES
 from nanhunt.trace import Result
 
-_OPERAND_NAMES = {"self": "input", "X": "input", "arg0": "input"}
 _HEADLINES = {
     "non-finite-input": "the input {tensor} holds {bad}",
     "uninitialised-input": "the input {tensor} looks like uninitialised memory",
@@ -43,8 +43,16 @@ _HEADLINES = {
 }
 
 
-def operand_name(name: str) -> str:
-    return _OPERAND_NAMES.get(name, name)
+def operand_name(view: Closeup, name: str) -> str:
+    """By where it comes from: "input" and "other" would tell the reader nothing."""
+    reading = view.event.operands.get(name)
+    if reading and reading.origin and reading.origin.kind != "constant":
+        return reading.origin.name.strip("<>")
+    return f"result of {reading.producer.site.label}" if reading and reading.producer else name
+
+
+def tensor_note(fault: Fault) -> str:
+    return headline(fault).rpartition("` ")[2]
 
 
 def symptom(fault: Fault) -> str:
@@ -64,7 +72,11 @@ def symptom(fault: Fault) -> str:
         else "infinite"
     )
     if first.kind == "loss" or (first.kind == "output" and total == 1):
-        return f"the {first.kind} {'is' if math.prod(first.reading.shape) == 1 else 'holds values that are'} {kinds}"
+        shown = next(
+            (each for each in trace.failures if each.kind == "loss" and fault.setup.options.needs_target), first
+        )
+        scalar = math.prod(shown.reading.shape) == 1
+        return f"the {shown.kind} {'is' if scalar else 'holds'} {'NaN' if shown.reading.nan else 'infinite' if scalar else 'Inf'}"
     return _fraction(failed, total, kinds)
 
 
@@ -104,19 +116,23 @@ def headline(fault: Fault) -> str:
 
 
 def explanation(fault: Fault) -> str:
+    """What was measured, then what that means unless it is plain already, then what to do."""
     cause = CAUSES[fault.cause]
-    measured = (
-        _about_tensor(fault)
-        if fault.phase in ("input", "weights")
-        else _about_steps(fault)
-        if fault.phase == "optimizer"
-        else _about_op(fault)
+    if fault.phase in ("input", "weights"):
+        return " ".join([*_about_tensor(fault), cause.advice])
+    if fault.phase == "optimizer":
+        return " ".join(filter(None, [*_about_steps(fault), cause.advice or cause.meaning]))
+    upstream = [f"`{link.event.site.label}`{_at(link.event.site.module)} {link.note}" for link in fault.links]
+    plain = fault.cause in ("overflow", "rejected-value") or (
+        upstream and fault.cause in ("division-by-zero", "log-of-zero")
     )
-    return " ".join(
-        filter(
-            None, [*measured, cause.meaning if fault.cause not in ("overflow", "rejected-value") else "", cause.advice]
-        )
-    )
+    parts = [
+        "" if plain else cause.meaning,
+        *_about_op(fault),
+        f"Upstream, {listed(upstream)}." if upstream else "",
+        cause.advice,
+    ]
+    return " ".join(filter(None, parts))
 
 
 def _offending_value(fault: Fault) -> str | None:
@@ -139,12 +155,9 @@ def _offending_value(fault: Fault) -> str | None:
 def _about_op(fault: Fault) -> list[str]:
     view, trace = fault.view, fault.setup.trace
     assert view is not None
-    op, sentences = (
-        view.event.site.label,
-        [f"`{link.event.site.label}`{_at(link.event.site.module)} {link.note}." for link in fault.links],
-    )
+    op, sentences = view.event.site.label, []
     if fault.cause == "rejected-value" and trace.raised:
-        return [*sentences, f"`{op}` raised: {trace.raised.message}"]
+        return [f"`{op}` raised: {trace.raised.message}"]
     reading = view.event.operands.get(fault.offender or "")
     if fault.cause in ("overflow", "gradient-overflow") and reading:
         size = reading.finite_magnitude if reading.dtype in dtypes.FLOATS else 0
@@ -157,8 +170,8 @@ def _about_op(fault: Fault) -> list[str]:
             f"`{op}` {given} {result} passed {number(dtypes.limits(view.dtype).largest)}, the most that {view.dtype} holds."
         )
     if view.bad is not None and view.bad.size > 1 and view.bad.any():
-        what = "the gradient that it passes back" if view.backward else "its result"
-        sentences.append(f"{int(view.bad.sum()):,} of the {view.bad.size:,} elements of {what} failed.")
+        what = f"the gradient that `{op}` passes back" if view.backward else f"`{op}`'s result"
+        sentences.append(f"Of the {view.bad.size:,} elements of {what}, {int(view.bad.sum()):,} failed.")
     if fault.silent is not None:
         sentences.append(
             "Later ops turn that into ordinary numbers, so nothing looks wrong until the output is compared with a wider run."
@@ -214,5 +227,5 @@ def _about_steps(fault: Fault) -> list[str]:
         if len(values) > 1 and max(values) > 2 * abs(values[0]):
             grew.append(f"{noun} from {number(values[0])} to {number(max(values))}")
     rate = f" at a learning rate of {number(history[-1].lr)}" if history[-1].lr else ""
-    ending = f" Then `{event.site.label}`{_at(event.site.module)} failed." if event else ""
+    ending = f" Then `{event.site.label}`{_at(event.site.module)} failed, which is incidental." if event else ""
     return [f"Over {count(len(history) - 1, 'step')}{rate}, these grew: {listed(grew)}.{ending}"]

@@ -36,7 +36,10 @@ def _replace(draft: Draft, edit: Replace) -> None:
     users = draft.users(value)
     result = draft.insert(edit.expr, site, after=True)
     if (wanted := draft.dtypes.get(value)) in dtypes.FLOATS and draft.dtype(result) != wanted:
-        result = draft.insert(ops.cast(result, dtypes.DType(wanted)), site, after=True)
+        # Where it can, the result follows the type of an operand, so that the model still survives `.half()`.
+        like = next((part for part in walk(edit.expr) if draft.dtype(part) == wanted), None)
+        back = ops.cast_like(result, like) if like else ops.cast(result, dtypes.DType(wanted))
+        result = draft.insert(back, site, after=True)
     draft.supersede(value, result, users)
 
 

@@ -28,10 +28,11 @@ batch = {{name: value[sound] for name, value in batch.items()}}
 _FILL = """\
 # Before the forward pass: masking the loss afterwards still leaves NaN gradients.
 # The batch keeps its size, so under DDP every rank still calls backward and none waits.
-{tensor} = torch.where({test}, {tensor}, 0.0)"""
+{tensor}[~{test}] = 0.0"""
 _INITIALISE = """\
-# Find where {name} is made, and write to all of it: torch.empty and np.empty return raw memory.
-{tensor} = torch.zeros_like({tensor})  # a stand-in for the real data"""
+# Where {name} is made, start from zeros: torch.empty and np.empty return raw memory.
+buffer = torch.zeros({shape})
+# Or cut the buffer to the rows that were written."""
 _REPLACE = """\
 state = torch.load("checkpoint.pt")
 for name in {names!r}:
@@ -44,12 +45,13 @@ def input_trials(fault: Fault) -> Iterator[Trial]:
     assert origin is not None and reading is not None
     name = tensors.display_name(fault.setup, origin)
     tensor = f"batch[{fault.setup.batch.entry_names.get(name, name)!r}]"
-    limit = tensors.HUGE if fault.cause == "uninitialised-input" else dtypes.limits(reading.dtype).largest
-    test = f"{tensor}.isfinite()" if fault.cause == "non-finite-input" else f"({tensor}.abs() <= {limit:g})"
+    limit = dtypes.limits(reading.dtype).largest
+    test = f"(abs({tensor}) < float('inf'))" if fault.cause == "non-finite-input" else f"(abs({tensor}) <= {limit:g})"
     fixed_size = any(
         spec.shape and spec.shape[0] for spec in fault.setup.backend.signature.inputs if spec.name == origin.name
     )
-    if fault.rows and not fixed_size and fault.setup.backend.recorded_batch is None:
+    raw = fault.cause == "uninitialised-input"  # the remedy is to fill the buffer, not to lose samples
+    if fault.rows and not raw and not fixed_size and fault.setup.backend.recorded_batch is None:
         trial = Trial(
             fault,
             RULES["drop-rows"],
@@ -57,10 +59,11 @@ def input_trials(fault: Fault) -> Iterator[Trial]:
             snippet=_DROP.format(test=test, tensor=tensor),
         )
         yield _run(trial, f"Without {count(len(fault.rows), 'sample')}")
-    raw = fault.cause == "uninitialised-input"
     for fill in (0.0, 1.0):
-        snippet = _INITIALISE.format(name=repr(name), tensor=tensor) if raw else _FILL.format(test=test, tensor=tensor)
-        snippet = snippet.replace(", 0.0)", ", 1.0)").replace("zeros_like", "randn_like") if fill else snippet
+        snippet = (
+            _INITIALISE.format(name=repr(name), shape=reading.shape) if raw else _FILL.format(test=test, tensor=tensor)
+        )
+        snippet = snippet.replace("] = 0.0", "] = 1.0").replace("torch.zeros", "torch.randn") if fill else snippet
         trial = Trial(fault, RULES["fill-values"], partial(_filled_input, fault, fill), snippet=snippet)
         yield _run(trial, "With the bad values filled")
 

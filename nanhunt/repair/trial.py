@@ -121,10 +121,10 @@ class _Comparison:
         trial, fault = self.trial, self.fault
         shadow = self._shadow() if trial.rule.kind != "guard" and (not trial.rule.extends or fault.silent) else None
         if shadow:
-            self._compare(self.trace, shadow, f"a run of the original in {WIDER[self._narrow()]}")
+            self._compare(self.trace, shadow, f"the original's in {WIDER[self._narrow()]}")
         if not trial.rejected and not (shadow and shadow.clean):
             if fault.sound and not fault.sound.trace.raised:
-                self._compare(trial.change(fault.sound).trace, fault.sound.trace, "the original, on the sound samples")
+                self._compare(trial.change(fault.sound).trace, fault.sound.trace, "the original's on the sound samples")
             if not self.setup.trace.raised and (not fault.sound or self._only_gradients_fail()):
                 self._compare_sound_outputs()
         if not trial.rejected:
@@ -171,7 +171,8 @@ class _Comparison:
         if gradient_error is not None:
             trial.gradient_deviation = max(trial.gradient_deviation or 0.0, gradient_error)
             moved += f" and gradients by {number(gradient_error)}"
-        self.said.append(f"Against {what}, {moved}.")
+        same = not error and not gradient_error
+        self.said.append(f"The results equal {what}." if same else f"Against {what}, {moved} (relative L2).")
         close = error <= CLOSE and (gradient_error or 0.0) <= GRADIENTS_CLOSE
         if not close and (trial.rule.kind == "guard" or error > WRONG or (gradient_error or 0.0) > GRADIENTS_WRONG):
             trial.rejected = self.said[-1]

@@ -19,6 +19,7 @@ from nanhunt.trace import Trace
 
 GOAL = 0.01  # relative L2 from the wide run
 _RINGS = (0, 1, 2, 4, 8, 10_000)
+_HEADROOM = 8
 _PRUNING_OPS = 6000  # sites times trials
 _MIN_PRUNING, _MAX_PRUNING = 10, 60
 Region = frozenset[str]
@@ -41,11 +42,16 @@ class _Search:
         self.largest = 0.98 * dtypes.limits(narrow).largest
         self.ran = {event.site.id for event in shadow.events if event.direction == "forward"}
         self.ran -= {site.id for site in self.graph.sites if _writes_statistics(self.graph, site)}
-        self.hot = {
-            event.site.id
-            for event in shadow.events
-            if any(each.finite_magnitude > self.largest for each in (*event.operands.values(), *event.outputs))
-        } & self.ran
+        self.hot = self._handling(self.largest)
+        # Casting back a value that only just fits would leave the next batch to overflow.
+        warm = self._handling(self.largest / _HEADROOM) - self.hot
+        edge = [self.graph.by_id[each] for each in self.hot - {LOSS}]
+        for site in edge:
+            fresh = [
+                each for each in self.graph.after(site) if each.id in warm - self.hot and each.kind not in ops.PRODUCTS
+            ]
+            self.hot |= {each.id for each in fresh}
+            edge += fresh
         assert fault.site is not None
         self.seeds = {fault.site.id, *(link.event.site.id for link in fault.links if fault.cause != "overflow"), *seeds}
 
@@ -73,6 +79,14 @@ class _Search:
             if (each[1].deviation or 0.0) <= max(GOAL, 1.5 * least) and len(each[1].flaws) <= len(passed[-1][1].flaws)
         )
         return self._pruned(region, best)
+
+    def _handling(self, size: float) -> set[str]:
+        """The sites that take or give a larger value, forward or backward."""
+        return self.ran & {
+            event.site.id
+            for event in self.shadow.events
+            if any(each.finite_magnitude > size for each in (*event.operands.values(), *event.outputs))
+        }
 
     def _hopeless(self) -> str | None:
         fault, wide = self.fault, dtypes.WIDER[self.narrow]

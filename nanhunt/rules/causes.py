@@ -12,11 +12,10 @@ class Cause(NamedTuple):
 # fmt: off
 CAUSES = {
     "non-finite-input": Cause(
-        "The batch holds NaN or Inf, and it reaches the result. The model is not at fault.", "drop-rows fill-values",
-        "Remove such samples before the forward pass. Masking their loss afterwards still leaves NaN gradients, and "
-        "skipping the step on one rank deadlocks DDP."),
+        "The batch holds NaN or Inf, and it reaches the result.", "drop-rows fill-values",
+        "The model is not at fault: such samples must go before the forward pass."),
     "uninitialised-input": Cause(
-        "An input looks like raw memory: subnormal numbers stand beside huge ones.", "drop-rows fill-values",
+        "An input looks like raw memory: subnormal numbers stand beside huge ones.", "fill-values",
         "Look for torch.empty, torch.Tensor(size) or np.empty in the data pipeline. Fresh memory on a CPU is often "
         "zero, so this tends to show only on a GPU."),
     "cast-overflow": Cause(

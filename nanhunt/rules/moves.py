@@ -58,7 +58,7 @@ def empty_mean(scene: Scene) -> Iterator[Candidate]:
 
     def divided(total: Expr, ones: Expr, *over: object) -> Expr:
         count = ops.sum_(ops.cast(ones, dtypes.DType("float32")), *(over or (None, False)))
-        return simplify(ops.cast_like(total / ops.maximum(count, 1.0), first), Terms.of(graph))
+        return simplify(total / ops.maximum(count, 1.0), Terms.of(graph))
 
     if isinstance(meaning, Call) and meaning.op == "mean":
         over = meaning.args[1:]

@@ -1,9 +1,10 @@
 """Finds the catalogue's patterns around a failing site."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from nanhunt.graph.edits import Replace
-from nanhunt.graph.expr import Call, Expr, Ref, transform, walk
+from nanhunt.graph.edits import Replace, SetOperand
+from nanhunt.graph.expr import Call, Expr, Ref, Var, transform, walk
 from nanhunt.graph.model import Graph, Site
 from nanhunt.rules.matcher import Terms, instantiate, simplify
 from nanhunt.rules.rule import Candidate, Rule, Scene
@@ -27,7 +28,26 @@ def exact_matches(scene: Scene, rules: Iterable[Rule]) -> list[Candidate]:
 
 
 def guard_matches(scene: Scene, rules: Iterable[Rule]) -> list[Candidate]:
-    return list(_matches_at(scene, scene.site, rules))
+    return [_keeping_the_op(scene, candidate) for candidate in _matches_at(scene, scene.site, rules)]
+
+
+def _keeping_the_op(scene: Scene, candidate: Candidate) -> Candidate:
+    """Most guards change one operand alone. Then the op stays as the user wrote it."""
+    site, (edit,) = scene.site, candidate.edits
+    assert isinstance(edit, Replace) and site.meaning is not None
+    operands: dict[str, Expr] = {}
+
+    def fits(meaning: Expr, expr: Expr) -> bool:
+        if isinstance(meaning, Var):
+            return operands.setdefault(meaning.name, expr) == expr
+        if isinstance(meaning, Call) and isinstance(expr, Call) and meaning.op == expr.op:
+            return all(map(fits, meaning.args, expr.args))
+        return meaning == expr
+
+    if not fits(site.meaning, edit.expr):
+        return candidate
+    changed = [SetOperand(site.id, name, expr) for name, expr in operands.items() if isinstance(expr, Call)]
+    return replace(candidate, edits=tuple(changed)) if changed else candidate
 
 
 def covered_by(graph: Graph, edit: Replace) -> list[Site]:

@@ -67,7 +67,11 @@ class _Printer:
         if op in _INFIX:
             symbol, level = _INFIX[op]
             left, right = self._at(args[0], level + (op == "pow" or level == 1)), self._at(args[1], level + 1)
+            if op == "matmul":  # few know that it binds like a product
+                left = self._at(args[0], level + 1)
             return f"{left} {symbol} {right}", level
+        if op == "not" and isinstance(args[0], Call) and args[0].op == "eq":
+            return " != ".join(self._at(arg, 2) for arg in args[0].args), 1
         if op in _PREFIX:
             return _PREFIX[op] + self._at(args[0], 7), 6
         if op in ("same", "moved", "move", "only", "tupled"):

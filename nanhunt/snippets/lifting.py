@@ -1,6 +1,7 @@
 """An edit as a pair of formulas, before and after, over named operands."""
 
 from itertools import count
+from pathlib import PureWindowsPath
 
 from nanhunt.graph.edits import Edit, Replace, SetOperand, Widen
 from nanhunt.graph.expr import Again, Call, Const, Expr, Ref, Var, transform, walk
@@ -89,16 +90,17 @@ def _again(graph: Graph, part: Expr) -> Printed | None:
 
 
 def _widening(graph: Graph, edit: Widen) -> str:
+    """The places, as comments. Names and lines come from the upload, so nothing in them may end a comment."""
     sites = [site for site in graph.sites if site.id in edit.sites]
-    shaping = ("same", "move")
-    ops = dict.fromkeys(
-        _label(site) for site in sites if not (isinstance(site.meaning, Call) and site.meaning.op in shaping)
-    )
     if not sites:
         return f"loss = criterion(output.to(torch.{edit.dtype}), target)"
-    return (
-        "dtype = x.dtype\n"
-        f"x = x.to(torch.{edit.dtype})  # and any other operand\n"
-        f"# ... {', '.join(list(ops)[:_MAX_LISTED])}, with no cast back in between ...\n"
-        "result = result.to(dtype)"
-    )
+    places = list(dict.fromkeys(" ".join(_place(site).split()) for site in sites))
+    lines = places[:_MAX_LISTED] + [f"and {len(places) - _MAX_LISTED} more"] * (len(places) > _MAX_LISTED)
+    heading = f"# Compute these in {edit.dtype}, with no cast back in between:"
+    return "\n".join([heading, *(f"#   {''.join(filter(str.isprintable, line))}" for line in lines)])
+
+
+def _place(site: Site) -> str:
+    if site.source and site.source.code:
+        return f"{PureWindowsPath(site.source.file).name}:{site.source.line}: {site.source.code}"
+    return f"{site.name} ({site.label})"

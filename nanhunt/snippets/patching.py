@@ -157,7 +157,9 @@ class _Patcher:
                     raise _Unsure
                 if operand not in self.texts:
                     self.texts[operand] = f"{_atom(self._render(statement, operand))}.float()", ATOM
-                like = like or ((statement, operand.id) if isinstance(operand, ast.Name) else None)
+                names = [each.id for each in ast.walk(operand) if isinstance(each, ast.Name)]
+                arithmetic = all(not isinstance(each, ast.Call | ast.Attribute) for each in ast.walk(operand))
+                like = like or ((statement, names[0]) if arithmetic and len(names) == 1 else None)
         exits = [
             site
             for site in sites
@@ -313,18 +315,22 @@ class _Patcher:
                 text = code(part, names.get)
                 if not re.fullmatch(r"[\w.]+", text):
                     names[part] = (
-                        self._hoist(
-                            statement, text, "mask" if isinstance(part, Call) and part.op in ops.PREDICATES else "value"
-                        ),
+                        self._hoist(statement, text, "mask" if self._is_mask(part, text) else "value"),
                         ATOM,
                     )
         text = code(expr, names.get)
         self.texts[node] = text, _binding(ast.parse(f"({text})", mode="eval").body)
 
+    @staticmethod
+    def _is_mask(part: Expr, text: str) -> bool:
+        return part.op in ops.PREDICATES if isinstance(part, Call) else bool(re.search(r" [<>=!]=? ", text))
+
     def _hoist(self, statement: Statement, text: str, stem: str) -> str:
         hoisted = self.hoisted[statement]
         taken = {*re.findall(r"\w+", "\n".join(self.lines.values())), *hoisted.values()}
-        return hoisted.setdefault(text, next(name for n in range(1, 100) if (name := f"{stem}_{n}") not in taken))
+        return hoisted.setdefault(
+            text, next(name for name in (stem, *(f"{stem}_{n}" for n in range(2, 999))) if name not in taken)
+        )
 
     def _render(self, statement: Statement, node: ast.expr) -> Printed:
         return self.texts.get(node) or (self._spliced(statement, node, *statement.span(node)), _binding(node))
@@ -340,6 +346,8 @@ class _Patcher:
                 and binds < ATOM
                 and not enclosed
             )
+            if enclosed and binds == ATOM and isinstance(owner, ast.BinOp):  # the user's own brackets are now needless
+                left, right = left - 1, right + 1
             pieces += [statement.text[start:left], f"({text})" if needs else text]
             start = right
         return "".join([*pieces, statement.text[start:end]])
