@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nanhunt.capture import aten, intercept
-from nanhunt.capture.format import LEAF, RAISED, Op, Role
+from nanhunt.capture.format import LEAF, RAISED, SCALAR_READ, Op, Role
 from nanhunt.capture.intercept import Line, unrecorded
 from nanhunt.capture.ledger import Ledger
 from nanhunt.capture.memory import RawMemory, Undo
@@ -90,7 +90,7 @@ class OpRecorder(TorchDispatchMode):
         op.seen = None
         results = result if isinstance(result, list | tuple) else [result]
         is_new = [isinstance(each, torch.Tensor) and not any(each is old for old in operands) for each in results]
-        if name == "_local_scalar_dense":
+        if op.op == SCALAR_READ:
             op.seen = result
         elif name in _ALLOCATIONS and result.layout == torch.strided:
             # Unless its contents are read, it may as well hold zeros.

@@ -20,6 +20,7 @@ LEAF = "autograd::leaf"  # (tensor) -> the same values, requiring a gradient
 FUNCTION = "autograd::function"  # (inputs, outputs, used) -> the outputs, differentiated by `body`
 UPDATE = "optimizer::step"  # (weights, gradients, used, optimizer=): `body` holds the optimizer's ops
 
+SCALAR_READ = "aten::_local_scalar_dense"  # what bool() and item() dispatch to
 RAISED = "raised"  # what is `seen` of an op that gave no result
 
 Role = Literal["input", "target", "weight", "buffer", "state", "constant", "uninitialised"]

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 import nanhunt
 from nanhunt.capture import aten, intercept
 from nanhunt.capture.calls import Replay
-from nanhunt.capture.format import BACKWARD, RAISED, UPDATE, Capture, Manifest, SavedOptimizer
+from nanhunt.capture.format import BACKWARD, RAISED, SCALAR_READ, UPDATE, Capture, Manifest, SavedOptimizer
 from nanhunt.capture.ledger import Ledger
 from nanhunt.capture.nesting import find
 from nanhunt.capture.recorder import Recorder
@@ -53,10 +53,11 @@ class Recording:
 
     @property
     def ends_at_a_bad_value(self) -> bool:
+        """An op refused its operand's values, or Python code raised just after it had looked at a NaN."""
         ops, last_nan = self.recorder.ops, self.recorder.last_nan
-        if ops and ops[-1].seen == RAISED and (ops[-1].op in _CHECK_VALUES or isinstance(self.error, LinAlgError)):
-            return True
-        return last_nan is not None and len(ops) - last_nan[0] <= _OPS_IN_A_CHECK
+        if ops and ops[-1].seen == RAISED:
+            return ops[-1].op in _CHECK_VALUES or isinstance(self.error, LinAlgError)
+        return last_nan is not None and len(ops) - last_nan[0] <= _OPS_IN_A_CHECK and ops[-1].op == SCALAR_READ
 
     def capture(self, started: float, notes: list[str], outputs: Any = None, **details: Any) -> Capture:
         """It refers to the trainee's own tensors, so write it before they change."""

@@ -88,6 +88,13 @@ def test_an_op_that_raises_is_blamed(tmp_path):
     assert "cholesky" in culprit.op and "torch.linalg.cholesky" in culprit.source.code
 
 
+def test_a_fused_loss_is_fixed_by_its_own_switch(tmp_path):
+    labels = torch.ones(1, 8, dtype=torch.long)  # too many for 8 frames
+    report = diagnose_loss(tmp_path, lambda out: F.ctc_loss(out.log_softmax(1)[:, None], labels, [8], [8]))
+    assert report.culprits[0].op == "aten::ctc_loss"
+    assert report.culprits[0].fixes[0].verified and "zero_infinity" in report.culprits[0].fixes[0].snippet
+
+
 def test_a_capture_that_replays_clean_is_not_reproduced(tmp_path):
     run, _ = start("plain")
     run.model.head.weight.register_hook(lambda gradient: gradient / 0)  # hooks are not on the tape

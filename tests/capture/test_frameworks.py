@@ -55,6 +55,7 @@ def test_lightning(settings, tmp_path):
 
     manifest = read_capture(failure.value.path).manifest
     assert manifest.step == 3 and manifest.sample_ids[0] == "24"
+    assert nanhunt.diagnose(failure.value.path).culprits[0].source.code.endswith("# the fault")
     assert not torch._C._len_torch_function_stack()
 
 
@@ -97,4 +98,6 @@ def test_transformers_trainer(tmp_path):
 
     with pytest.raises(nanhunt.NonFiniteStep) as failure:
         train(tmp_path, sharp={14}, on_failure="raise")
-    assert not read_capture(failure.value.path).manifest.notes[1:]
+    culprit = nanhunt.diagnose(failure.value.path).culprits[0]
+    assert (culprit.op, culprit.rows) == ("aten::log", [2])
+    assert "torch.log(torch.softmax(" in culprit.source.code and culprit.fixes[0].verified

@@ -306,6 +306,24 @@ def test_other_errors_pass_through_and_leave_torch_as_it_was(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [(lambda out: out @ torch.ones(5), "size mismatch"), (lambda out: out.exp().mul_(2).sum().backward(), "inplace")],
+)
+def test_a_mistake_beside_a_nan_is_not_skipped(mistake, message, tmp_path):
+    run, _ = start("plain")
+    with pytest.raises(RuntimeError, match=message), watch_run(run, tmp_path, on_failure="skip").step():
+        mistake(run.model(torch.full((4, 6), torch.nan)))
+
+
+def test_the_users_own_check_stays_theirs_and_gains_a_capture(tmp_path):
+    run, _ = start("plain")
+    with pytest.raises(ValueError, match="mine") as failure, watch_run(run, tmp_path, on_failure="skip").step():
+        if run.model(torch.full((4, 6), torch.nan)).isnan().any():
+            raise ValueError("mine")
+    assert f"nanhunt diagnose {next(tmp_path.iterdir())}" in failure.value.__notes__[0]
+
+
 def test_a_folder_that_cannot_be_written_does_not_end_the_run(tmp_path, caplog):
     run, step = start("plain")
     (tmp_path / "file").touch()

@@ -12,12 +12,12 @@ from nanhunt.errors import BadInput
 
 # Allowed are ATen's public ops on tensors and numbers, and these private ones, to which public functions dispatch.
 _PRIVATE = (
-    *("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_fused_rms_norm", "_fused_moving_avg_obs_fq_helper"),
-    *("_to_copy", "_softmax", "_log_softmax", "_safe_softmax", "_masked_softmax", "_local_scalar_dense", "_is_a"),
-    *("_linalg_", "_fft_", "_cdist_", "_pdist_", "_euclidean_dist", "_ctc_loss", "_embedding_bag", "_trilinear"),
+    *("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_fused_moving_avg_obs_fq_helper"),
+    *("_to_copy", "_safe_softmax", "_masked_softmax", "_local_scalar_dense", "_is_a"),
+    *("_linalg_", "_fft_", "_cdist_", "_pdist_", "_euclidean_dist", "_embedding_bag", "_trilinear"),
     *("_adaptive_avg_pool", "_upsample_", "_native_batch_norm_legit", "_batch_norm_", "_weight_norm", "_prelu_kernel"),
     *("_unique", "_conj", "_neg_view", "_index_put_impl_", "_assert_async", "_efficientzerotensor", "_fake_quantize_"),
-    *("_thnn_fused_", "_cudnn_rnn", "_cudnn_ctc_loss", "_addmm_activation", "_convolution", "_cholesky_solve_helper"),
+    *("_thnn_fused_", "_cudnn_rnn", "_addmm_activation", "_convolution", "_cholesky_solve_helper"),
     *("_native_multi_head_attention", "_transformer_encoder_layer_fwd", "_grouped_mm", "_int_mm", "_scaled_mm"),
     *("_standard_gamma", "_dirichlet_grad", "_sparse_addmm", "_sparse_mm", "_sparse_sum", "_to_dense", "_coalesce"),
     *("_nested_tensor_from_mask", "__lshift__", "__rshift__", "_unsafe_masked_index", "_amp_foreach_non_finite"),
@@ -26,6 +26,7 @@ _TEXT_ARGUMENTS = (
     *("approximate", "reduce", "rounding_mode", "mode", "UPLO", "norm", "driver", "side", "ord", "padding"),
     *("indexing", "interpolation", "equation", "api_name", "assert_msg"),
 )
+_NO_REDUCTION = 0
 
 
 def portable(op: Op, device: str) -> Op:
@@ -95,6 +96,13 @@ def _batch_norm(named: dict[str, Any]) -> Rewritten:
     return "native_batch_norm", list(named.values()), None
 
 
+def _ctc_loss(named: dict[str, Any]) -> Rewritten:
+    """Only the public op acts on zero_infinity going forward."""
+    operands = [named[name] for name in ("log_probs", "targets", "input_lengths", "target_lengths")]
+    name = "ctc_loss.IntList" if isinstance(named["input_lengths"], list) else "ctc_loss.Tensor"
+    return name, [*operands, named["blank"] or 0, _NO_REDUCTION, bool(named["zero_infinity"])], None
+
+
 _REWRITES: dict[str, Callable[[dict[str, Any]], Rewritten]] = {
     "view": _reshape,
     "_unsafe_view": _reshape,
@@ -103,6 +111,8 @@ _REWRITES: dict[str, Callable[[dict[str, Any]], Rewritten]] = {
     "_softmax": _softmax("softmax.int"),
     "_log_softmax": _softmax("log_softmax.int"),
     "_fused_rms_norm": lambda named: ("rms_norm", list(named.values()), None),
+    "_ctc_loss": _ctc_loss,
+    "_cudnn_ctc_loss": _ctc_loss,
     "cudnn_batch_norm": _batch_norm,
     "miopen_batch_norm": _batch_norm,
     "_scaled_dot_product_flash_attention": _attention,

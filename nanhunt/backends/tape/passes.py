@@ -11,7 +11,7 @@ import torch
 from nanhunt.backends.pytorch.kernels import HalfOnCpu
 from nanhunt.backends.tape.machine import Machine
 from nanhunt.capture import aten
-from nanhunt.capture.format import BACKWARD, GRAD, RAISED, UPDATE, Capture, Op, Stored, every_op
+from nanhunt.capture.format import BACKWARD, GRAD, RAISED, SCALAR_READ, UPDATE, Capture, Op, Stored, every_op
 from nanhunt.capture.health import count_non_finite
 from nanhunt.capture.nesting import substitute
 from nanhunt.capture.trees import Ref, refs_in
@@ -78,7 +78,7 @@ def failing_pass(capture: Capture, ops: list[Op], device: str) -> Pass:
 
 
 def is_branch(op: Op) -> bool:
-    return op.op == "aten::_local_scalar_dense" and isinstance(op.seen, bool | int)
+    return op.op == SCALAR_READ and isinstance(op.seen, bool | int)
 
 
 def highest_id(held: Pass, ops: list[Op]) -> int:
