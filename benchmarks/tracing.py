@@ -1,0 +1,87 @@
+"""What one trace costs, in time and in memory."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import cache, partial
+
+from transformers.debug_utils import DebugUnderflowOverflow
+
+from benchmarks import engine, models, onnx_peers, torch_peers
+from benchmarks.cache import Case, Files
+from benchmarks.measure import fastest, in_fresh_process
+from benchmarks.table import Job, Row, Settings, against, at_most, each_case, megabytes
+
+
+def pytorch(settings: Settings) -> Iterator[Job]:
+    for model in models.chosen(settings.quick):
+        cases = (model.sound("torchscript"), model.sound("exported"))
+        yield from each_case(partial(_pytorch, model), cases, settings)
+
+
+def onnx(settings: Settings) -> Iterator[Job]:
+    return each_case(_onnx, (model.sound("onnx") for model in models.chosen(settings.quick)), settings)
+
+
+def _pytorch(model: models.Model, case: Case, settings: Settings) -> list[Row]:
+    files, device = case.files(), settings.device
+    times = _pytorch_times(files, settings)
+    plain, ours = times.pop("plain"), times.pop("nanhunt")
+    peers = {name: seconds / plain for name, seconds in times.items()}
+    peers["`DebugUnderflowOverflow`, on the eager model"] = _debug_underflow_overflow(model, settings)
+    beside = "; ".join(f"{name} {ratio:.2f}×" for name, ratio in peers.items())
+    plain_peak = in_fresh_process(torch_peers.cost_of_step, files, device).peak
+    peak = in_fresh_process(engine.cost_of_trace, files, device).peak
+    return [
+        at_most("Trace, against a plain step", ours / plain, 1.25, against(ours, plain), beside),
+        at_most("Trace: peak memory", peak / plain_peak, 1.15, megabytes(peak, plain_peak)),
+    ]
+
+
+def _pytorch_times(files: Files, settings: Settings) -> dict[str, float]:
+    step = torch_peers.load_step(files, settings.device)
+
+    def under(tool: Callable[[], AbstractContextManager[object]]) -> None:
+        with tool():
+            step()
+
+    contenders = {
+        "plain": step,
+        "nanhunt": engine.load_tracer(files, settings.device),
+        "`detect_anomaly`": partial(under, torch_peers.anomaly_mode),
+        "`isfinite` on every output": partial(under, torch_peers.CheckEveryOutput),
+    }
+    return fastest(contenders, settings.rounds(4), settings.device)
+
+
+@cache
+def _debug_underflow_overflow(model: models.Model, settings: Settings) -> float:
+    """It hooks modules, so it takes the model as Transformers builds it, and is set against that model's own step."""
+    steps = {}
+    for name in ("plain", "hooked"):
+        module, batch = model.with_loss()
+        if name == "hooked":
+            DebugUnderflowOverflow(module)
+        steps[name] = torch_peers.step_of(module.to(settings.device), batch.values(), settings.device)
+    times = fastest(steps, settings.rounds(2), settings.device)
+    return times["hooked"] / times["plain"]
+
+
+def _onnx(case: Case, settings: Settings) -> list[Row]:
+    files, device = case.files(), settings.device
+    rounds = [
+        [in_fresh_process(cost, files, device) for cost in (engine.cost_of_trace, onnx_peers.cost_of_marking)]
+        for _ in range(settings.rounds(2))
+    ]
+    ours, peer = map(min, zip(*rounds, strict=True))
+    contenders = {"plain": onnx_peers.load_step(files, device), "nanhunt": engine.load_tracer(files, device)}
+    plain, further = fastest(contenders, 1 + settings.rounds(4), device).values()
+    return [
+        at_most(
+            "ONNX load and trace, against marking every output",
+            ours.seconds / peer.seconds,
+            1,
+            against(ours.seconds, peer.seconds),
+        ),
+        at_most("ONNX load and trace: peak memory", ours.peak / peer.peak, 0.5, megabytes(ours.peak, peer.peak)),
+        at_most("A further ONNX trace, against a plain run", further / plain, 1.5, against(further, plain)),
+    ]
