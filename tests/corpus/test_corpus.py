@@ -17,4 +17,5 @@ def test_case(case, tmp_path):
         assert report.verdict == "healthy", f"false alarm: {report.summary}"
         return
     faults = {"blame": judge.blame_fault(case, report), "repair": judge.repair_fault(case, upload, report, out)}
-    assert not any(faults.values()), "\n".join(f"{check}: {fault}" for check, fault in faults.items() if fault)
+    found = "\n".join(f"{check}: {fault}" for check, fault in faults.items() if fault)
+    assert not found, found
