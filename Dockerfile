@@ -1,28 +1,26 @@
 # docker build -t nanhunt:cpu .
 # docker build -t nanhunt:cuda --build-arg VARIANT=cuda .
 ARG BASE_IMAGE=python:3.11-slim-bookworm
+
+FROM ${BASE_IMAGE} AS build
 ARG VARIANT=cpu
-
-FROM ${BASE_IMAGE} AS venv
+ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
 ENV PATH=/opt/nanhunt/bin:$PATH PIP_NO_CACHE_DIR=1
-RUN python -m venv /opt/nanhunt
 WORKDIR /src
-COPY constraints.txt pyproject.toml ./
+
 # The dependencies get a layer of their own, which a change to the source leaves alone.
-RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
-    > requirements.txt
-
-FROM venv AS cpu
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN pip install -c constraints.txt --no-deps ${TORCH_INDEX:+--index-url $TORCH_INDEX} torch \
-    && pip install -c constraints.txt -r requirements.txt
-
+COPY constraints.txt pyproject.toml ./
+RUN python -m venv /opt/nanhunt \
+    && python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
+        > requirements.txt
 # PyPI's torch brings the CUDA libraries, which onnxruntime-gpu shares. That must never lie beside onnxruntime.
-FROM venv AS cuda
-RUN sed -i -E 's/^onnxruntime([=>])/onnxruntime-gpu\1/' requirements.txt constraints.txt \
+RUN case $VARIANT in \
+        cpu) pip install -c constraints.txt --no-deps ${TORCH_CPU_INDEX:+--index-url $TORCH_CPU_INDEX} torch ;; \
+        cuda) sed -i -E 's/^onnxruntime([=>])/onnxruntime-gpu\1/' requirements.txt constraints.txt ;; \
+        *) echo "VARIANT is cpu or cuda" >&2 && exit 1 ;; \
+    esac \
     && pip install -c constraints.txt -r requirements.txt
 
-FROM ${VARIANT} AS built
 COPY . .
 RUN pip install --no-deps .
 
@@ -32,7 +30,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --no-create-home --home-dir /tmp nanhunt \
     && install -d -o nanhunt -g nanhunt -m 700 /data
-COPY --from=built /opt/nanhunt /opt/nanhunt
+COPY --from=build /opt/nanhunt /opt/nanhunt
 ENV PATH=/opt/nanhunt/bin:$PATH NANHUNT_DATA=/data NANHUNT_HOST=0.0.0.0
 USER 10001:10001
 WORKDIR /data
