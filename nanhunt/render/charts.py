@@ -1,7 +1,7 @@
 """What each chart shows, as plain data. `assets/charts.js` draws it."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -9,7 +9,7 @@ from typing import Literal
 
 from nanhunt.render.axes import Axis, Tick, linear_axis, log_axis
 from nanhunt.render.wording import counted, number, one_line
-from nanhunt.report import Histogram, Profile, Series, StepRecord
+from nanhunt.report import Evidence, Profile, Series, StepRecord
 
 _MOST_POINTS = 1000  # in one line: about one for each pixel
 _LONGEST_LABEL = 160
@@ -78,29 +78,35 @@ def history(records: Sequence[StepRecord], failed_step: int | None) -> list[Char
     return charts
 
 
-def distribution(histogram: Histogram | None) -> Chart | None:
+def distribution(evidence: Evidence) -> Chart | None:
     """Bins are drawn equally wide, since their edges need not be evenly spaced. One value is no distribution."""
+    histogram = evidence.histogram
     if histogram is None or sum(histogram.counts) < 2 or len(histogram.edges) != len(histogram.counts) + 1:
         return None
     edges, bins = histogram.edges, len(histogram.counts)
     low = -math.inf if histogram.safe_min is None else histogram.safe_min
     high = math.inf if histogram.safe_max is None else histogram.safe_max
     tallest = max(histogram.counts)
+    at_fault = [
+        value for operand in evidence.operands if operand.name == histogram.operand for value in operand.at_fault
+    ]
+    failed_bins = {_bin_of(edges, value) for value in at_fault if math.isfinite(value)}
 
     def height(count: int) -> float:  # logarithmic, or one bad element among millions would not show
         return round(math.log(2 * count) / math.log(2 * tallest), 4)
 
-    inside, outside = Line("safe", "bar", []), Line("reaches outside the safe range", "bad-bar", [])
+    inside, outside = Line("the rest", "bar", []), Line("unsafe values", "bad-bar", [])
     for index, ((start, end), count) in enumerate(zip(pairwise(edges), histogram.counts, strict=True)):
         if count > 0:
             text = f"{counted(count, 'element')} from {number(start)} to {number(end)}"
-            (inside if low <= start and end <= high else outside).points.append((index + 0.5, height(count), text))
+            is_safe = low <= start and end <= high and index not in failed_bins
+            (inside if is_safe else outside).points.append((index + 0.5, height(count), text))
     unsafe = [(-1.0, _bin_position(edges, low))] if math.isfinite(low) and low >= edges[0] else []
     unsafe += [(_bin_position(edges, high), bins + 1.0)] if math.isfinite(high) and high <= edges[-1] else []
     return Chart(
-        f"Values of {one_line(histogram.operand)}",
+        f"Distribution: {one_line(histogram.operand)}",
         _safe_range(low, high),
-        [line for line in (inside, outside) if line.points],
+        [line for line in (outside, inside) if line.points],
         [(height(count), f"{count:,}") for count in sorted({1, tallest})],
         x_ticks=[(index, number(edges[index], 3)) for index in sorted({round(bins * part / 4) for part in range(5)})],
         unsafe=unsafe,
@@ -109,14 +115,18 @@ def distribution(histogram: Histogram | None) -> Chart | None:
 
 def _safe_range(low: float, high: float) -> str:
     bounds = [f"{word} {number(bound)}" for word, bound in (("from", low), ("up to", high)) if math.isfinite(bound)]
-    return f"safe {' '.join(bounds)}" if bounds else ""
+    return f"value, safe {' '.join(bounds)}" if bounds else "value"
+
+
+def _bin_of(edges: Sequence[float], value: float) -> int:
+    return min(max(bisect_right(edges, value), 1), len(edges) - 1) - 1
 
 
 def _bin_position(edges: Sequence[float], value: float) -> float:
-    index = min(max(bisect_left(edges, value), 1), len(edges) - 1)
-    start, end = edges[index - 1], edges[index]
+    index = _bin_of(edges, value)
+    start, end = edges[index], edges[index + 1]
     share = (value - start) / (end - start) if 0 < end - start < math.inf else 0.0
-    return index - 1 + min(max(share, 0.0), 1.0)
+    return index + min(max(share, 0.0), 1.0)
 
 
 def _settings(record: StepRecord) -> str:

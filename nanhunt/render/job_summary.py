@@ -35,8 +35,7 @@ def _culprit(culprit: Culprit, run: Run) -> Iterator[str]:
     for fix in culprit.fixes[:1]:
         yield f"**Fix** ({wording.standing(fix)}): {_text(fix.title)}"
         yield _block(fix.diff, "diff") if fix.diff else _block(fix.snippet)
-        if fix.diff and fix.verified:
-            yield "The same edit to the graph was run; this diff was not."
+        yield wording.what_was_run(fix)
     yield from _folded("Trials that failed", (f"{trial.title}: {trial.reason}" for trial in culprit.failed_trials))
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from textwrap import dedent
 from urllib.parse import quote
@@ -18,6 +19,7 @@ from nanhunt.render import charts, wording
 from nanhunt.report import Report, Source
 
 _ASSETS = Path(__file__).with_name("assets")
+_LINES_BEFORE, _LINES_AFTER = 3, 2
 _MOST_CELLS = 128
 _MOST_TOKENS_TO_COMPARE = 600  # the comparison is quadratic
 
@@ -81,9 +83,13 @@ def prose(text: str) -> Markup:
 
 
 def _source_lines(source: Source) -> list[tuple[int, str]]:
-    if source.context and source.context_start is not None:
-        return list(enumerate(dedent("\n".join(source.context)).split("\n"), source.context_start))
-    return [(source.line, source.code)] if source.code else []
+    """The guilty line and its nearest neighbours, numbered, as far as a blank line on either side."""
+    known = {number: text for number, text in enumerate(source.context, source.context_start or 1) if text.strip()}
+    if source.line not in known:
+        return [(source.line, source.code)] if source.code else []
+    first = min(takewhile(known.__contains__, range(source.line, source.line - _LINES_BEFORE - 1, -1)))
+    numbers = list(takewhile(known.__contains__, range(first, source.line + _LINES_AFTER + 1)))
+    return list(zip(numbers, dedent("\n".join(known[number] for number in numbers)).split("\n"), strict=False))
 
 
 def _changes(text: str, other: str) -> Markup:

@@ -15,7 +15,7 @@ PHASES = {
     "weights": "weights",
     "forward": "forward pass",
     "backward": "backward pass",
-    "optimizer": "optimizer step",
+    "optimizer": "update",
 }
 ROLES = {"cause": "cause", "birth": "born here", "carrier": "passed on", "symptom": "symptom"}
 KINDS = {
@@ -48,7 +48,7 @@ def number(value: float, digits: int = 4) -> str:
         return f"{value:.0f}"
     rounded = f"{value:.{digits}g}"
     # 1.0000001 breaks acos and 1 does not, so rounding must not hide the difference.
-    return f"{value:.9g}" if digits > 2 and rounded in ("1", "-1") else rounded
+    return f"{value:.9g}" if digits > 3 and rounded in ("1", "-1") else rounded
 
 
 def counted(count: int, noun: str) -> str:
@@ -111,17 +111,21 @@ def tensor_type(values: Values) -> str:
     return f"{values.dtype}[{', '.join(map(str, values.shape))}]"
 
 
-def value_range(values: Values) -> str:
+def contents(values: Values) -> list[str]:
+    """The finite range, then the counts of NaN and Inf."""
     parts = []
     if values.min is not None and values.max is not None:
         low, high = number(values.min), number(values.max)
         parts.append(low if low == high else f"{low} to {high}")
-    parts += [f"{count:,} {kind}" for kind, count in (("NaN", values.nan), ("Inf", values.inf)) if count]
-    return ", ".join(parts)
+    return parts + [f"{count:,} {kind}" for kind, count in (("NaN", values.nan), ("Inf", values.inf)) if count]
 
 
 def at_fault(values: Values) -> str:
     return ", ".join(dict.fromkeys(map(number, values.at_fault)))
+
+
+def direction(hop: Hop) -> str:
+    return f"({hop.direction})" if hop.direction != "forward" and hop.op else ""
 
 
 def path(hops: Sequence[Hop]) -> str:
@@ -129,13 +133,18 @@ def path(hops: Sequence[Hop]) -> str:
     for hop in hops:
         if hop.skipped:
             steps.append(f"({counted(hop.skipped, 'op')})")
-        steps.append(f"{subject(hop)} {hop.note}".strip())
+        steps.append(" ".join(filter(None, [subject(hop), direction(hop), hop.note])))
     return " → ".join(steps)
 
 
 def standing(fix: Fix) -> str:
     """Such as 'verified, guard, output moves by 1e-06'."""
     return ", ".join(["verified" if fix.verified else "not verified", fix.kind, *movements(fix)])
+
+
+def what_was_run(fix: Fix) -> str:
+    edits_code = fix.kind not in ("data", "config")
+    return "What was run is this edit to the graph, not the source text." if fix.verified and edits_code else ""
 
 
 def movements(fix: Fix) -> list[str]:
@@ -159,7 +168,7 @@ def facts(culprit: Culprit, run: Run) -> list[tuple[str, str]]:
 
 
 def _tensor(values: Values) -> str:
-    text = f"{values.name} {tensor_type(values)}: {value_range(values)}"
+    text = f"{values.name} {tensor_type(values)}: {', '.join(contents(values))}"
     return f"{text}; at the fault {at_fault(values)}" if values.at_fault else text
 
 
@@ -199,13 +208,13 @@ def outcome(report: Report) -> str:
     if report.repair is None:
         return "No repair of the whole run was verified."
     changes = [name for name, _ in repaired_files(report.repair)] + [repaired_options(report.repair)]
-    return f"Runs clean with {', '.join(filter(None, changes))}."
+    return f"Repaired: it runs clean with {', '.join(filter(None, changes))}."
 
 
 def setting(run: Run) -> list[str]:
     """The format, and the options that most shape a verdict, where they were chosen."""
     chosen = {name: run.options.get(name) for name in ("precision", "loss", "optimizer", "compare")}
-    named = [f"{name} {value}" for name, value in chosen.items() if value not in (None, "auto", "model")]
+    named = [f"{name}={value}" for name, value in chosen.items() if value not in (None, "auto", "model")]
     return [part for part in (run.format, *named, run.device) if part]
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from nanhunt.render import charts
 from nanhunt.render.axes import Axis, linear_axis, log_axis
-from nanhunt.report import Histogram, StepRecord
+from nanhunt.report import Evidence, Histogram, StepRecord, Values
 from tests.render import reports
 
 
@@ -37,12 +37,18 @@ def test_thinning_keeps_a_lone_bad_op():
 
 
 def test_the_distribution_sets_unsafe_bins_apart():
-    chart = charts.distribution(
-        Histogram(operand="x", edges=[-2, -1, 1, 5], counts=[1, 10**6, 3], safe_min=-1, safe_max=2)
-    )
+    histogram = Histogram(operand="x", edges=[-2, -1, 1, 5], counts=[1, 10**6, 3], safe_min=-1, safe_max=2)
+    chart = charts.distribution(Evidence(histogram=histogram))
     assert {line.style: [x for x, _, _ in line.points] for line in chart.lines} == {"bar": [1.5], "bad-bar": [0.5, 2.5]}
     assert chart.unsafe == [(-1, 1), (2.25, 4)]
     assert min(height for line in chart.lines for _, height, _ in line.points) > 0.04
+
+
+def test_with_no_safe_range_the_values_at_fault_mark_their_bins():
+    divisor = Values(name="other", dtype="float16", shape=[3], at_fault=[0.0])
+    evidence = Evidence(operands=[divisor], histogram=Histogram(operand="other", edges=[-1, 0, 1, 2], counts=[1, 1, 1]))
+    unsafe, _ = charts.distribution(evidence).lines
+    assert [x for x, _, _ in unsafe.points] == [1.5]
 
 
 @given(st.lists(st.floats(), min_size=2))

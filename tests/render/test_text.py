@@ -54,7 +54,7 @@ def test_the_terminal_reads_like_a_compiler():
         f"   21 | {reports.LINE}",
     ]
     assert "   rows: 2, 5 (of 8, from 0); ids cat.png, dog.png" in lines
-    assert "   path: linear gave 120.2 → exp gave Inf → (3 ops) → log → 2 of 4 gradients are NaN" in lines
+    assert "   path: linear gave 120.2 → exp gave Inf → (3 ops) → log (backward) → 2 of 4 gradients are NaN" in lines
     fix = lines.index("   fix (verified, exact, output moves by 1e-07): Use softplus")
     assert lines[fix + 1] == f"      {reports.SNIPPET}"
     assert "not checked: One branch was not taken." in lines

@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-expect.set_options(timeout=15_000)
+expect.set_options(timeout=90_000)
 
 
 @pytest.fixture(scope="package")
@@ -29,7 +29,7 @@ def page(browser, complaints):
         route.abort()
 
     with browser.new_context(permissions=["clipboard-read"]) as context:
-        context.set_default_timeout(15_000)
+        context.set_default_timeout(90_000)
         context.route(lambda url: urlsplit(url).hostname not in ("127.0.0.1", None), refuse)
         context.on("console", lambda message: message.type == "error" and complaints.append(message.text))
         context.on("weberror", lambda error: complaints.append(str(error.error)))

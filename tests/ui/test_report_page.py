@@ -31,6 +31,15 @@ def test_the_first_screen_holds_verdict_line_and_fix(page, show):
         expect(page.get_by_text(folded)).to_be_hidden()
 
 
+def test_only_the_nearest_source_lines_are_shown(page, show):
+    report = reports.failing()
+    source = report.culprits[0].source
+    source.context, source.context_start = ["import torch", "", *source.context, *["        pass"] * 5], 17
+    show(render.html(report))
+    expect(page.locator(".source span")).to_have_text(["19", "20", "▶ 21", "22", "23"])
+    assert page.locator(".guilty pre").text_content() == f"    {reports.LINE}"
+
+
 def test_a_fix_is_copied_exactly(page, show):
     report = reports.failing()
     report.culprits[0].fixes[0].snippet = snippet = "if a < b:\n    hidden = F.softplus(hidden)  # &amp;"

@@ -61,6 +61,7 @@ class Form:
         self.history = _html()
 
     def _connect(self) -> None:
+        # Any event may update any part of the page.
         outputs = [block for block in vars(self).values() if isinstance(block, Component | gr.Row | gr.Column)]
         outputs += self.options.values()
 
@@ -79,9 +80,7 @@ class Form:
 
     def _open(self, request: gr.Request) -> Updates:
         masthead = panel("masthead", owner=_owner(request) if self.settings.tokens else None)
-        job_id = request.query_params.get("job")
-        shown = self._poll(job_id, request, unchanged=False) if job_id else self._show(None, request)
-        return {self.masthead: masthead, **shown}
+        return {self.masthead: masthead, **self._look_up(request.query_params.get("job"), request)}
 
     def _submit(self, values: Values, request: gr.Request) -> Updates:
         owner, job_id, files = _owner(request), values[self.job_id], values[self.files] or []
@@ -104,12 +103,19 @@ class Form:
         hidden = {block: gr.update(visible=False) for block in (self.again, self.recipes)}
         return {self.entry: gr.update(visible=True), self.files: gr.update(value=None, visible=False), **hidden}
 
-    def _poll(self, job_id: str, request: gr.Request, unchanged: bool = True) -> Updates:
-        try:
+    def _poll(self, job_id: str, request: gr.Request) -> Updates:
+        """While the job lasts, only its progress is drawn anew."""
+        with suppress(NoSuchJob):
             job = self.jobs.get(_owner(request), job_id)
+            if not job.is_final:
+                return {self.outcome: panel("outcome", job=job)}
+        return self._look_up(job_id, request)
+
+    def _look_up(self, job_id: str | None, request: gr.Request) -> Updates:
+        try:
+            return self._show(self.jobs.get(_owner(request), job_id) if job_id else None, request)
         except NoSuchJob as refusal:
             return self._show(None, request) | self._refuse(str(refusal))
-        return {self.outcome: panel("outcome", job=job)} if unchanged and not job.is_final else self._show(job, request)
 
     def _cancel(self, job_id: str, request: gr.Request) -> None:
         with suppress(NoSuchJob):  # the next poll says so

@@ -15,7 +15,7 @@ function seriesOptions(line) {
   const repaired = line.style === "repaired";
   const stroke = colour(repaired ? "good" : "accent");
   const points = { show: line.points.length <= 40, size: 5, fill: stroke };
-  return { stroke, width: 1.5, dash: repaired ? [px(5), px(3)] : [], spanGaps: true, points };
+  return { stroke, width: line.points.length > 200 ? 1 : 1.5, dash: repaired ? [px(5), px(3)] : [], spanGaps: true, points };
 }
 
 function axisOptions(ticks, more) {
@@ -66,17 +66,19 @@ function drawAnnotations(plot, chart) {
   ctx.save();
   for (const [at, text] of chart.limits) {
     stroke(ctx, "warn", [2, 3], [left, toY(at), left + width, toY(at)]);
-    label(ctx, "warn", text, left + px(6), toY(at) - px(2), "left");
+    label(ctx, "warn", text, left + px(18), toY(at) - px(2), "left");
   }
   for (const [at, text] of chart.marks.filter(inView)) {
     stroke(ctx, "bad", [], [toX(at), top, toX(at), top + height]);
     label(ctx, "bad", text, toX(at), top - px(2), "center");
   }
   const arm = px(3.5);
-  for (const [at, level] of chart.lines.flatMap((line) => line.points).filter(inView)) {
-    if (level !== chart.non_finite_at) continue;
-    const [x, y] = [toX(at), toY(level)];
-    stroke(ctx, "bad", [], [x - arm, y - arm, x + arm, y + arm], [x - arm, y + arm, x + arm, y - arm]);
+  for (const { points, style } of chart.lines.toReversed()) {
+    const crosses = points.filter(inView).filter(([, level]) => level === chart.non_finite_at).flatMap(([at, level]) => {
+      const [x, y] = [toX(at), toY(level)];
+      return [[x - arm, y - arm, x + arm, y + arm], [x - arm, y + arm, x + arm, y - arm]];
+    });
+    stroke(ctx, style === "repaired" || document.querySelector("header.healthy") ? "good" : "bad", [], ...crosses);
   }
   ctx.restore();
 }
