@@ -1,5 +1,6 @@
 """Find the op that makes a neural network give NaN or Inf, and a fix that is shown to work."""
 
+import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -20,4 +21,8 @@ _HOMES = {"diagnose": "api", "watch": "capture", "restore": "capture", "Report":
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'nanhunt' has no attribute {name!r}")
-    return getattr(import_module(f"nanhunt.{_HOMES[name]}"), name)
+    state = random.getstate()  # importing rich draws a number, and the caller's training must not notice
+    try:
+        return getattr(import_module(f"nanhunt.{_HOMES[name]}"), name)
+    finally:
+        random.setstate(state)

@@ -1,6 +1,7 @@
 """`nanhunt.diagnose`."""
 
 import os
+import random
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
@@ -21,10 +22,11 @@ from nanhunt.upload import Upload, open_upload
 __all__ = ["diagnose"]
 
 _HEAVY_IMPORTS = {
-    "onnx": ("nanhunt.backends.onnx.backend",),
+    "onnx": ("nanhunt.backends.onnx.backend", "numpy.ma"),
     "torch": (
         *("nanhunt.backends.torchscript.backend", "nanhunt.backends.exported.backend", "nanhunt.backends.tape"),
         *("torch._dynamo", "torch.export.pt2_archive._package", "torch._export.serde.serialize"),
+        *("torch.export._unlift", "torch._inductor.ir", "torch.fx.experimental.validator", "numpy.ma"),
     ),
 }
 
@@ -48,6 +50,7 @@ def diagnose(
     settings = parse_options(options)
     lab = Lab(progress, settings.time_budget)
     with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())  # some libraries draw from it as they are imported
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="nanhunt-")))
         folder = scratch if out is None else _output_folder(Path(out))
         try:

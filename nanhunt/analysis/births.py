@@ -11,6 +11,7 @@ from nanhunt.analysis.lab import Setup
 from nanhunt.analysis.tensors import array_of, is_mask
 from nanhunt.graph import vocabulary as ops
 from nanhunt.graph.expr import Call
+from nanhunt.graph.model import LOSS
 from nanhunt.trace import Event, Origin, Reading, Trace
 
 Role = Literal["birth", "mixes", "constant", "tensor", "raised"]
@@ -25,7 +26,7 @@ _ABOUT_FORM = re.compile(r"shape|size|dimension|dtype|scalar type|device|in-?pla
 @dataclass(frozen=True, eq=False)
 class Suspect:
     """birth: made a non-finite value of finite ones, or NaN of an intended Inf. mixes: let a missing value into the
-    computation. constant: wrote the non-finite constant that ends up in the result."""
+    computation. constant: let a non-finite constant into the result."""
 
     role: Role
     event: Event | None  # for a tensor, the first op that read it on the way to the symptom
@@ -170,7 +171,11 @@ class _Walk:
         if not sources or makes_nan or (event.forward and all(each.finite for each in event.operands.values())):
             return self._accuse("birth", event, reading)
         if any(each.origin for each in sources):
-            self.fallbacks.setdefault(event, Suspect("constant", event, trail=self._trail(reading)))
+            trail = self._trail(reading)
+            # A mask is meant to be there. What is wrong is the op that picks it or sums over it, if the model has one.
+            start = next((index for index, each in enumerate(trail) if _condenses(each)), None)
+            user, trail = (event, trail) if start is None else (trail[start], trail[start + 1 :])
+            self.fallbacks.setdefault(user, Suspect("constant", user, trail=trail))
         return taint
 
     def _judge_origin(self, reading: Reading, origin: Origin) -> _Taint:
@@ -195,6 +200,13 @@ class _Walk:
 
     def _tested(self) -> set[Origin]:
         return {origin for event in self.setup.trace.events if _tests_for_nan(event) for origin in _origins(event)}
+
+
+def _condenses(event: Event) -> bool:
+    if event.site.id == LOSS or event.direction != "forward" or event.site.kind in ("select", "slice", "getitem"):
+        return False
+    masked = [math.prod(each.shape) for each in event.operands.values() if not each.finite and not each.nan]
+    return bool(masked and event.outputs) and math.prod(event.outputs[0].shape) < max(masked)
 
 
 def _tests_for_nan(event: Event) -> bool:

@@ -142,6 +142,10 @@ def classify(suspect: Suspect, view: Closeup) -> tuple[str, str | None]:
         return "poisoned-statistics", first
     name, size = _largest(view)
     known = event.site.meaning is not None or kind in (*ops.PRODUCTS, *_LINEAR, "sinh")
+    # An op that nobody listed may hold an exp.
+    known |= any(
+        each.high > math.log(dtypes.limits(view.dtype).largest) for each in event.operands.values() if each.finite
+    )
     only_inf = not any(each.nan for each in event.outputs)
     return (
         "overflow"

@@ -23,7 +23,7 @@ class _GaveUp(Exception):
 def find_rows(fault: Fault) -> None:
     """Sets the fault's `rows` and `sound`, if some samples are sound."""
     size = fault.setup.batch.size or 0
-    if size > 1 and fault.phase not in ("weights", "optimizer") and _depends_on_the_batch(fault):
+    if size > 1 and fault.phase != "optimizer" and _depends_on_the_batch(fault):
         search = _Search(fault, size)
         try:
             rows = search.find()
@@ -64,7 +64,7 @@ class _Search:
                 return self._minimal(others)
         # Copies of one sample may fail in their own right, as when a spread becomes 0.
         self.filler = None
-        hinted = any(rows == self.everyone for rows, _ in hints)
+        hinted = any(rows == self.everyone for rows, _ in hints) or self.fault.phase == "weights"
         singles = (frozenset({row}) for row in self.everyone if self.size <= _ONE_BY_ONE and not hinted)
         return next((rows for rows in singles if self._cured(rows)), None)
 
@@ -134,7 +134,7 @@ class _Search:
             bad = tensors.beyond(array, fault.suspect.reading.dtype)
             if fault.cause == "uninitialised-input":
                 bad |= tensors.subnormal(array) | (np.abs(array.astype(np.float64)) > tensors.HUGE)
-            if fault.setup.batch.is_per_sample(array):
+            if origin.kind == "input" and fault.setup.batch.is_per_sample(array):
                 rows = _rows_along(bad, 0)
                 yield rows, len(rows) > _ONE_BY_ONE or rows == self.everyone or fault.cause == "uninitialised-input"
             return

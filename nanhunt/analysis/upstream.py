@@ -8,6 +8,7 @@ import numpy as np
 from nanhunt import dtypes
 from nanhunt.analysis.closeup import Closeup, is_floats
 from nanhunt.analysis.lab import Setup
+from nanhunt.analysis.tensors import tensors_upstream
 from nanhunt.analysis.words import number
 from nanhunt.batch.model import Array
 from nanhunt.distance import as_real
@@ -71,8 +72,9 @@ def _why(event: Event, what: str) -> str:
     operand = next(iter(event.operands.values()), None)
     if what == "0" and operand and kind in ("softmax", "sigmoid", "exp", "prod", "cumprod", "det", "linalgdet"):
         return f"rounded to 0 in {dtype}, from values between {number(operand.low)} and {number(operand.high)}"
-    if operand and operand.dtype not in dtypes.FLOATS and operand.origin:
-        return f"received {what} from {operand.origin.name}"
+    if operand and operand.dtype not in dtypes.FLOATS:
+        origins = (each.origin for each, _, _ in tensors_upstream(event))
+        return f"received {what} from {next((each.name for each in origins if each), 'whole numbers')}"
     if kind in ("sub", "rsub") and operand and operand.magnitude and what != "0":
         return f"gave {what}, as the difference of values up to {number(max(each.magnitude for each in event.operands.values()))}"
     return f"gave {what}"
@@ -132,5 +134,5 @@ def outlying_samples(setup: Setup, rows: list[int]) -> str | None:
             sizes = np.abs(as_real(array)).reshape(len(array), -1).max(1)
             usual = float(np.median(np.delete(sizes, rows)))
             if usual and np.isfinite(worst := sizes[rows].max()) and sizes[rows].min() > _OUTLIER * usual:
-                return f"In `{name}` they reach {number(worst)}, {number(worst / usual)} times the usual sample's largest value."
+                return f"In the batch entry `{name}` they reach {number(worst)}, which is {number(worst / usual)} times the usual sample's largest value."
     return None

@@ -1,6 +1,7 @@
 """One culprit for each cause, with its fixes and the trials that failed."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from nanhunt.analysis import tensors
 from nanhunt.analysis.fault import Fault
@@ -10,8 +11,9 @@ from nanhunt.findings.evidence import evidence, place
 from nanhunt.graph.edits import Widen
 from nanhunt.repair.search import Plan, Step
 from nanhunt.repair.trial import Trial
-from nanhunt.report import Culprit, Evidence, Fix, Handover, Hop
+from nanhunt.report import Culprit, Evidence, Fix, Handover, Hop, StepRecord
 from nanhunt.report import Trial as FailedTrial
+from nanhunt.rules.catalogue import RULES
 from nanhunt.rules.causes import CAUSES
 from nanhunt.snippets.lifting import general_snippet
 from nanhunt.snippets.patching import patch
@@ -83,12 +85,27 @@ def _culprit(rank: int, steps: list[Step], plan: Plan) -> Culprit:
         culprit.fixes += [
             _fix(trial, plan.unverified) for trial in steps[0].tried if not trial.rejected and trial.rule not in chosen
         ]
+    if fault.cause == "divergence" and not steps[0].tried and setup.backend.recorded_history:
+        culprit.fixes.append(_resume_earlier(setup.backend.recorded_history))
     failed = {(each.rule.name, each.rejected): each for step in steps for each in step.tried if each.rejected}
     culprit.failed_trials = [
         FailedTrial(rule=name, title=each.rule.title, kind=each.rule.kind, reason=str(reason))
         for (name, reason), each in failed.items()
     ][:_MAX_FAILED]
     return culprit
+
+
+def _resume_earlier(history: Sequence[StepRecord]) -> Fix:
+    rule, rate = RULES["lower-learning-rate"], history[-1].lr
+    lower = f"{rate / 10:g}" if rate else "group['lr'] / 10"
+    return Fix(
+        rule=rule.name,
+        title=f"{rule.title}, and resume from before the loss began to climb",
+        kind=rule.kind,
+        snippet=f'for group in optimizer.param_groups:\n    group["lr"] = {lower}',
+        verified=False,
+        measured="Not run: the capture holds the weights only as they were after the damage.",
+    )
 
 
 def _fix(trial: Trial, unverified: str | None) -> Fix:

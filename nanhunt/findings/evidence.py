@@ -35,6 +35,8 @@ def brief_place(site: Site) -> dict[str, object]:
 def evidence(fault: Fault, repeats: list[Fault]) -> Evidence:
     view, trace, event = fault.view, fault.setup.trace, fault.suspect.event
     found = Evidence(path=_path(fault), step=trace.step if fault.setup.options.steps > 1 else None)
+    if recorded := fault.setup.backend.recorded_history:
+        found.step = recorded[-1].step
     others = [*fault.peers, *(each for repeat in repeats for each in (repeat.suspect, *repeat.peers))]
     names = (
         each.origin.name if each.origin else each.event and (each.event.site.module or each.event.site.name)

@@ -114,7 +114,7 @@ def _notices(found: Iterable[_Found]) -> list[Notice]:
     notices: dict[object, Notice] = {}
     sites: set[object] = set()
     for each in found:
-        key = each.code, each.site.pattern if each.site else each.name
+        key = each.code, (each.site.pattern if each.site.source else each.message) if each.site else each.name
         if key not in notices:
             where = brief_place(each.site) if each.site else {"name": each.name}
             notices[key] = Notice.model_validate({"code": each.code, "message": each.message, **where})

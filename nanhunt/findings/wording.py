@@ -22,14 +22,14 @@ _HEADLINES = {
     "negative-variance": "the stored variance {tensor} is negative",
     "overflow": "{op} overflowed {dtype}",
     "underflow": "the result of {op} is too small for {dtype}",
-    "division-by-zero": "{op} divided by 0",
+    "division-by-zero": "{op} received a divisor of 0",
     "log-of-zero": "{op} received {value}",
     "outside-domain": "{op} received {value}, outside its domain",
     "empty-reduction": "{op} had too few elements to average over",
     "fully-masked-row": "{op} received a row that is masked entirely",
     "zero-times-infinity": "{op} multiplied 0 by infinity",
     "undefined-on-infinity": "{op} made NaN of an intended infinity",
-    "non-finite-constant": "{op} brings in a non-finite constant that reaches the result",
+    "non-finite-constant": "{op} lets a non-finite constant into the result",
     "unmasked-missing-value": "{op} used missing values before they were masked",
     "uninitialised-memory": "memory from {op} is read before it is written",
     "undefined-result": "{op} is undefined on these operands",
@@ -76,7 +76,8 @@ def symptom(fault: Fault) -> str:
             (each for each in trace.failures if each.kind == "loss" and fault.setup.options.needs_target), first
         )
         scalar = math.prod(shown.reading.shape) == 1
-        return f"the {shown.kind} {'is' if scalar else 'holds'} {'NaN' if shown.reading.nan else 'infinite' if scalar else 'Inf'}"
+        noun = "loss" if fault.setup.backend.recorded_failure else shown.kind
+        return f"the {noun} {'is' if scalar else 'holds'} {'NaN' if shown.reading.nan else 'infinite' if scalar else 'Inf'}"
     return _fraction(failed, total, kinds)
 
 
@@ -88,7 +89,7 @@ def _fraction(failed: list[Result], total: int, kinds: str) -> str:
 def summary(fault: Fault, more: int) -> str:
     trace, text = fault.setup.trace, symptom(fault)
     if trace.failures and trace.failures[0].kind == "gradient":
-        text = f"the {'loss' if trace.outputs and trace.outputs[0].size == 1 or fault.setup.options.loss != 'auto' else 'output'} is finite, but {text}"
+        text = f"the {'loss' if (trace.outputs and trace.outputs[0].size == 1) or fault.setup.options.loss != 'auto' else 'output'} is finite, but {text}"
     if trace.step:
         text = f"at step {trace.step}, {text}"
     others = f", and {count(more, 'more fault')} {'lies' if more == 1 else 'lie'} behind it" if more else ""

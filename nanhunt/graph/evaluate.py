@@ -13,7 +13,11 @@ _NUMPY: dict[str, Callable[..., Any]] = {
         for op in ("add", "exp", "expm1", "log", "log1p", "sqrt", "abs", "sin", "cos", "cosh", "tanh")
     },
     **{op: getattr(np, op) for op in ("asin", "acos", "asinh", "atanh", "pow", "maximum", "minimum")},
-    **{"sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative, "same": np.asarray},
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "same": np.asarray,
 }
 ELEMENTWISE = frozenset(_NUMPY)
 

@@ -50,7 +50,7 @@ class Site:
         """Equal for sites that are one piece of the user's code, repeated across layers."""
         if self.source:
             return self.op, self.source.file, self.source.line
-        return self.op, re.sub(r"\d+", "", self.module or self.name or "") or self.id
+        return self.op, re.sub(r"\d+", "", self.module) if self.module else self.id
 
     def refs(self) -> Iterator[tuple[str, str]]:
         return ((name, operand.value) for name, operand in self.operands.items() if isinstance(operand, Ref))

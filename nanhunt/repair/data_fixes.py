@@ -22,9 +22,10 @@ from nanhunt.rules.catalogue import RULES
 _DROP = """\
 # Before the forward pass: masking the loss afterwards still leaves NaN gradients.
 sound = {test}.reshape(len({tensor}), -1).all(1)
-batch = {{name: value[sound] for name, value in batch.items()}}
+batch = {subset}
 # Under DDP every rank must still call backward, or the others wait for ever. If no sample is
 # left, run a batch that is known to be sound and multiply its loss by 0."""
+_OF_TUPLE, _OF_DICT = "[value[sound] for value in batch]", "{name: value[sound] for name, value in batch.items()}"
 _FILL = """\
 # Before the forward pass: masking the loss afterwards still leaves NaN gradients.
 # The batch keeps its size, so under DDP every rank still calls backward and none waits.
@@ -44,7 +45,8 @@ def input_trials(fault: Fault) -> Iterator[Trial]:
     origin, reading = fault.suspect.origin, fault.suspect.reading
     assert origin is not None and reading is not None
     name = tensors.display_name(fault.setup, origin)
-    tensor = f"batch[{fault.setup.batch.entry_names.get(name, name)!r}]"
+    entry = fault.setup.batch.entry_names.get(name, name)
+    tensor = f"batch[{entry if entry.isdecimal() else repr(entry)}]"
     limit = dtypes.limits(reading.dtype).largest
     test = f"(abs({tensor}) < float('inf'))" if fault.cause == "non-finite-input" else f"(abs({tensor}) <= {limit:g})"
     fixed_size = any(
@@ -56,7 +58,7 @@ def input_trials(fault: Fault) -> Iterator[Trial]:
             fault,
             RULES["drop-rows"],
             partial(_without_rows, _uploaded_rows(fault)),
-            snippet=_DROP.format(test=test, tensor=tensor),
+            snippet=_DROP.format(test=test, tensor=tensor, subset=_OF_TUPLE if entry.isdecimal() else _OF_DICT),
         )
         yield _run(trial, f"Without {count(len(fault.rows), 'sample')}")
     for fill in (0.0, 1.0):

@@ -24,7 +24,9 @@ scaler.update()"""
 
 def optimizer_trials(fault: Fault) -> list[Trial]:
     """Those that lower the loss about as well as the best come first, the smallest change before the others."""
-    trials = []
+    trials: list[Trial] = []
+    if fault.cause == "divergence" and not fault.setup.trace.step:
+        return trials  # a recording begins after the damage, which no setting undoes
     if fault.cause == "optimizer-epsilon":
         for eps in (1e-4, 1e-3):
             trials.append(_trial(fault, "optimizer-epsilon", eps=eps))

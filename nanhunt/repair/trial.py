@@ -17,13 +17,14 @@ from nanhunt.batch.model import Array
 from nanhunt.distance import as_real, relative_error
 from nanhunt.dtypes import WIDER
 from nanhunt.graph import vocabulary as ops
-from nanhunt.graph.edits import Edit, EditError
+from nanhunt.graph.edits import Edit, EditError, SetOperand
+from nanhunt.rules.catalogue import TOO_LARGE
 from nanhunt.rules.rule import Candidate, Rule
-from nanhunt.trace import Trace
+from nanhunt.trace import Probe, Trace
 
 CLOSE, WRONG = 0.02, 0.1  # relative L2 of outputs: a good fix stays within the first, and none may pass the second
 GRADIENTS_CLOSE, GRADIENTS_WRONG = 0.05, 0.5
-_NEGLIGIBLE = 1e-3  # an output this small is compared absolutely
+_NEGLIGIBLE = 1e-3  # a result this small is compared absolutely
 
 
 @dataclass(eq=False)
@@ -121,12 +122,14 @@ class _Comparison:
         trial, fault = self.trial, self.fault
         shadow = self._shadow() if trial.rule.kind != "guard" and (not trial.rule.extends or fault.silent) else None
         if shadow:
-            self._compare(self.trace, shadow, f"the original's in {WIDER[self._narrow()]}")
+            self._compare(self.trace, shadow, f"the original run in {WIDER[self._narrow()]}")
         if not trial.rejected and not (shadow and shadow.clean):
             if fault.sound and not fault.sound.trace.raised:
-                self._compare(trial.change(fault.sound).trace, fault.sound.trace, "the original's on the sound samples")
+                self._compare(trial.change(fault.sound).trace, fault.sound.trace, "the original on the sound samples")
             if not self.setup.trace.raised and (not fault.sound or self._only_gradients_fail()):
                 self._compare_sound_outputs()
+        if not trial.rejected and trial.deviation is None and trial.rule.kind == "guard":
+            self._compare_at_the_op()
         if not trial.rejected:
             self._check_side_effects()
         trial.measured = (
@@ -152,6 +155,15 @@ class _Comparison:
             error = output_error(got, before)
         self._record(error, None, "the original's finite outputs")
 
+    def _compare_at_the_op(self) -> None:
+        """With nothing sound at the outputs, the op's own sound elements are still a standard. A cap must move some."""
+        view = self.fault.view
+        if view and view.result is not None and not view.backward and self.fault.cause not in TOO_LARGE:
+            moment = view.event.moment
+            kept = self.trial.after.run(Probe(keep=frozenset({moment}), step=self.setup.trace.step)).kept.get(moment)
+            if kept and kept.outputs and all(isinstance(edit, SetOperand) for edit in self.trial.edits):
+                self._record(output_error(kept.outputs, view.kept[moment].outputs), None, "the op's own finite results")
+
     def _compare(self, got: Trace, wanted: Trace, what: str) -> None:
         if got.raised and not wanted.raised and not raised_over_a_value(got):
             self.trial.rejected = f"On the sound samples it raises: {got.raised.message}"
@@ -159,7 +171,7 @@ class _Comparison:
         error, gradient_error = output_error(float_outputs(got), float_outputs(wanted)), None
         if got.gradients and wanted.gradients:
             pairs = ((got.gradients.get(name, np.zeros_like(each)), each) for name, each in wanted.gradients.items())
-            gradient_error = relative_error(pairs, 1e-6)
+            gradient_error = relative_error(pairs, _NEGLIGIBLE)
         self._record(error, gradient_error, what)
 
     def _record(self, error: float | None, gradient_error: float | None, what: str) -> None:
@@ -172,7 +184,7 @@ class _Comparison:
             trial.gradient_deviation = max(trial.gradient_deviation or 0.0, gradient_error)
             moved += f" and gradients by {number(gradient_error)}"
         same = not error and not gradient_error
-        self.said.append(f"The results equal {what}." if same else f"Against {what}, {moved} (relative L2).")
+        self.said.append(f"Against {what}, nothing moves." if same else f"Against {what}, {moved} (relative L2).")
         close = error <= CLOSE and (gradient_error or 0.0) <= GRADIENTS_CLOSE
         if not close and (trial.rule.kind == "guard" or error > WRONG or (gradient_error or 0.0) > GRADIENTS_WRONG):
             trial.rejected = self.said[-1]

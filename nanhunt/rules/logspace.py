@@ -48,13 +48,17 @@ def subtract_maximum(scene: Scene) -> Iterator[Candidate]:
     graph, meaning = scene.graph, scene.graph.meaning(scene.site)
     if not (isinstance(meaning, Call) and meaning.op == "exp"):
         return
-    later = [graph.meaning(site) for site in graph.around([scene.site], down=DOWNSTREAM)[:MAX_ROOTS]]
+    terms = Terms.of(graph)
+    twins = [site for site in graph.sites if site.op == scene.site.op and terms.same(Ref(site.outputs[0]), meaning)]
+    later = [graph.meaning(site) for site in graph.around(twins, down=DOWNSTREAM)[:MAX_ROOTS]]
     calls = [part for each in later if each for part in walk(each) if isinstance(part, Call)]
     if any(part.op == "div" for part in calls):
         summed = [part.args[1] for part in calls if part.op in ("sum", "mean")]
         for dims in list(dict.fromkeys([*summed[:2], Const((-1,)), Const(None)])):
             shifted = ops.exp(meaning.args[0] - ops.detach(ops.amax(meaning.args[0], dims, True)))
-            yield Candidate(RULES["subtract-maximum"], (Replace(scene.site.id, shifted),), dims, unproven=True)
+            yield Candidate(
+                RULES["subtract-maximum"], tuple(Replace(site.id, shifted) for site in twins), dims, unproven=True
+            )
 
 
 class _Logs:

@@ -15,13 +15,18 @@ from nanhunt.rules.matcher import Terms, simplify
 from nanhunt.rules.patterns import DOWNSTREAM, MAX_ROOTS
 from nanhunt.rules.rule import Candidate, Scene
 
+_ELEMENTWISE = ELEMENTWISE | {"where", "sigmoid", "softplus", "erf", "clone"}
 SAFE = 0.5  # inside the domain of log, sqrt, acos, atanh and division alike
 
 
 def two_sided_where(scene: Scene) -> Iterator[Candidate]:
     """Finds the `where` or the mask that discards the bad elements, and applies its condition to the operand too."""
     graph = scene.graph
-    if scene.offender is None or not isinstance(scene.site.operands.get(scene.offender), Ref):
+    if (
+        scene.cause == "rejected-value"
+        or scene.offender is None
+        or not isinstance(scene.site.operands.get(scene.offender), Ref)
+    ):
         return
     later = graph.around([scene.site], down=DOWNSTREAM)[:MAX_ROOTS]
     tainted = {value for site in later for value in site.outputs}
@@ -39,7 +44,9 @@ def two_sided_where(scene: Scene) -> Iterator[Candidate]:
                 if discarded and (safe := _recomputed(scene, branch, discarded, tainted)):
                     expr = Call(meaning.op, (*meaning.args[:side], safe, *meaning.args[side + 1 :]))
                     edit = Replace(root.id, simplify(expr, Terms.of(graph)))
-                    yield Candidate(RULES["two-sided-where"], (edit,), (root.pattern, side))
+                    yield Candidate(
+                        RULES["two-sided-where"], (edit,), (root.pattern, side), unproven=scene.site.meaning is None
+                    )
 
 
 def _discarded(graph: Graph, meaning: Call, side: int) -> Expr | None:
@@ -54,7 +61,12 @@ def _discarded(graph: Graph, meaning: Call, side: int) -> Expr | None:
 def _recomputed(scene: Scene, value: Ref, discarded: Expr, tainted: set[str]) -> Expr | None:
     """The value computed afresh, from a harmless operand wherever it will be discarded."""
     graph, site = scene.graph, scene.graph.producer[value.value]
-    if len(site.outputs) != 1:
+    # Only through elementwise ops does a discarded element affect nothing else.
+    elementwise = site.meaning is not None and all(
+        part.op in _ELEMENTWISE for part in walk(site.meaning) if isinstance(part, Call)
+    )
+    same_shape = scene.bad is not None and np.shape(scene.operands.get(str(scene.offender))) == scene.bad.shape
+    if len(site.outputs) != 1 or not (elementwise or (site is scene.site and site.meaning is None and same_shape)):
         return None
     changed: dict[str, Expr] = {}
     if site is scene.site:
@@ -68,9 +80,7 @@ def _recomputed(scene: Scene, value: Ref, discarded: Expr, tainted: set[str]) ->
                 if (inner := _recomputed(scene, Ref(source), discarded, tainted)) is None:
                     return None
                 changed[name] = inner
-    if site.meaning is None or any(
-        isinstance(part, Call) and part.op in ("move", "same") for part in walk(site.meaning)
-    ):
+    if site.meaning is None or any(isinstance(part, Call) and part.op == "same" for part in walk(site.meaning)):
         return again(site.id, changed)
     return substitute(site.meaning, {**site.operands, **changed})
 

@@ -255,6 +255,6 @@ def simplify(expr: Expr, terms: Terms) -> Expr:
         return inner.args[0]
     if op in ("add", "mul") and Const(float(op == "mul")) in args:
         return args[args[0] == Const(float(op == "mul"))]
-    if op in ("and", "where") and (isinstance(first, Const) or isinstance(args[1], Const) and op == "and"):
+    if op in ("and", "where") and (isinstance(first, Const) or (isinstance(args[1], Const) and op == "and")):
         raise Declined  # the condition never holds, or always does
     return call(op, *args)

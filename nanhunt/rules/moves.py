@@ -19,7 +19,21 @@ from nanhunt.rules.matcher import Terms, simplify, type_constants
 from nanhunt.rules.rule import Candidate, Scene
 
 _MEAN, _SUM = 1, 2  # at::Reduction
-_MATRIX_OPS = ("cholesky", "inv", "solve", "svd", "eig", "det", "qr", "lstsq", "lu", "matrixpower")
+_MATRIX_OPS = (
+    "cholesky",
+    "inv",
+    "solve",
+    "svd",
+    "eig",
+    "det",
+    "slogdet",
+    "logdet",
+    "pinv",
+    "qr",
+    "lstsq",
+    "lu",
+    "matrixpower",
+)
 _ON_INFINITY = ("fully-masked-row", "zero-times-infinity", "undefined-on-infinity", "non-finite-constant")
 
 
@@ -76,7 +90,8 @@ def empty_mean(scene: Scene) -> Iterator[Candidate]:
 def finite_mask(scene: Scene) -> Iterator[Candidate]:
     """At the site itself, or at the one that wrote the constant."""
     largest = dtypes.limits(scene.dtype).largest
-    bound = min(_round(largest), 1e9)
+    sizes = (np.abs(values[np.isfinite(values)]).max(initial=0) for _, values in _tensors(scene).values())
+    bound = min(_round(largest), 1e4 if max(sizes, default=0) < 1e3 else 1e9)  # far beyond the real values, and no more
     if scene.cause in (*_ON_INFINITY, "overflow", "rejected-value"):
         for name, operand in scene.site.operands.items():
             value = scene.graph.resolve(operand)
@@ -128,13 +143,13 @@ def raise_epsilon(scene: Scene) -> Iterator[Candidate]:
 
 def jitter(scene: Scene) -> Iterator[Candidate]:
     tensors = _tensors(scene)
-    if not tensors or not any(part in scene.site.kind for part in _MATRIX_OPS):
+    if not tensors or not (kind := scene.site.kind.removeprefix("linalg")).startswith(_MATRIX_OPS):
         return
     name = next(name for name in scene.site.operands if name in tensors)
     matrix, values = tensors[name]
     if values.ndim >= 2 and values.size:
         scale = _round(np.abs(values).max() or 1.0)
-        slope = float(any(part in scene.site.kind for part in ("svd", "eig")))
+        slope = float(kind.startswith(("svd", "eig")))
         for share in (1e-4, 1e-3) if slope else (1e-6, 1e-5, 1e-4, 1e-3, 1e-2):
             moved = matrix + float(f"{scale * share:.0e}") * ops.ramp(matrix, slope)
             yield _candidate("jitter", SetOperand(scene.site.id, name, moved), variant=share)
@@ -166,6 +181,10 @@ def keep_in_domain(scene: Scene) -> Iterator[Candidate]:
                 )
     for *_, edit, variant in sorted(found)[:6]:
         yield _candidate("keep-in-domain", edit, variant=variant)
+    for name, (operand, values) in _tensors(scene).items():
+        if (values == 0).any():  # a fused op that divides by a norm
+            nonzero = ops.where(ops.eq(operand, 0.0), max(margin, floor), operand)
+            yield _candidate("keep-in-domain", SetOperand(scene.site.id, name, nonzero), variant=name)
 
 
 def stop_singular_gradient(scene: Scene) -> Iterator[Candidate]:
@@ -173,6 +192,14 @@ def stop_singular_gradient(scene: Scene) -> Iterator[Candidate]:
     tensors, bad = _tensors(scene), scene.bad
     if scene.direction != "backward" or bad is None:
         return
+    # One operand's gradient may be undefined for some values of another, as an exponent's is for a negative base.
+    for name, (operand, values) in tensors.items():
+        for other, (cause, among) in tensors.items() if values.shape == bad.shape else ():
+            tests = {"<": ((among < 0).any(), cause < 0.0), "0": ((among == 0).any(), ops.eq(cause, 0.0))}
+            for variant, (occurs, test) in tests.items() if other != name and among.size > values.size else ():
+                if occurs:
+                    stopped = SetOperand(scene.site.id, name, ops.where(test, ops.detach(operand), operand))
+                    yield _candidate("stop-singular-gradient", stopped, variant=(name, other, variant))
     points = {
         name: (operand, distinct)
         for name, (operand, values) in tensors.items()
@@ -199,6 +226,8 @@ def limit_size(scene: Scene) -> Iterator[Candidate]:
     bounds = list(
         dict.fromkeys(_round(each) for each in (largest / 2, largest**0.5 / 2, largest**0.25, largest**0.125))
     )
+    bounds += [float(int(share * math.log(largest))) for share in (0.9, 0.25)]  # for an op that holds an exp
+    bounds.sort(reverse=True)
     tensors, x, site = _tensors(scene), Var("x"), scene.site
     forms: dict[str, Callable[[float], Expr]] = {
         "saturate": lambda bound: ops.clamp(x, -bound, bound),

@@ -10,21 +10,25 @@ from nanhunt.graph.expr import Call, Const, Expr, Var, number
 ATOM = 9
 Printed = tuple[str, int]  # the text, and how tightly it binds
 _INFIX = {
-    **{
-        "lt": ("<", 1),
-        "gt": (">", 1),
-        "eq": ("==", 1),
-        "or": ("|", 2),
-        "and": ("&", 3),
-        "add": ("+", 4),
-        "sub": ("-", 4),
-    },
-    **{"mul": ("*", 5), "div": ("/", 5), "matmul": ("@", 5), "pow": ("**", 7)},
+    "lt": ("<", 1),
+    "gt": (">", 1),
+    "eq": ("==", 1),
+    "or": ("|", 2),
+    "and": ("&", 3),
+    "add": ("+", 4),
+    "sub": ("-", 4),
+    "mul": ("*", 5),
+    "div": ("/", 5),
+    "matmul": ("@", 5),
+    "pow": ("**", 7),
 }
 _PREFIX = {"neg": "-", "not": "~"}
 _FUNCTIONS = {
-    **{"softplus": "torch.nn.functional.softplus", "logsigmoid": "torch.nn.functional.logsigmoid"},
-    **{"log_ndtr": "torch.special.log_ndtr", "norm": "torch.linalg.vector_norm", "det": "torch.linalg.det"},
+    "softplus": "torch.nn.functional.softplus",
+    "logsigmoid": "torch.nn.functional.logsigmoid",
+    "log_ndtr": "torch.special.log_ndtr",
+    "norm": "torch.linalg.vector_norm",
+    "det": "torch.linalg.det",
 }
 _METHODS = {"cast": "to", "cast_like": "type_as", "copy": "copy_"} | {
     op: op
@@ -34,6 +38,8 @@ _REDUCES = ("sum", "mean", "prod", "amax", "logsumexp", "norm")
 
 
 def literal(value: Any) -> str:
+    if isinstance(value, float) and 1e4 <= abs(value) < math.inf and float(f"{value:.0e}") == value:
+        return f"{value:.0e}".replace("e+0", "e").replace("e+", "e")
     if isinstance(value, DType):
         return f"torch.{value.name}"
     if isinstance(value, float):
@@ -86,7 +92,7 @@ class _Printer:
         if op in ("maximum", "minimum", "logaddexp") and number(args[0]) is not None:
             args = args[::-1]
         first, receiver, rest = self._at(args[0], 0), self._at(args[0], ATOM), [self._at(arg, 0) for arg in args[1:]]
-        scalar = len(args) > 1 and (number(args[1]) is not None or isinstance(args[1], Var) and len(args[1].name) > 1)
+        scalar = len(args) > 1 and (number(args[1]) is not None or (isinstance(args[1], Var) and len(args[1].name) > 1))
         if op in ("maximum", "minimum") and (scalar or "cap" in rest[0]):
             return f"{receiver}.clamp({'min' if op == 'maximum' else 'max'}={rest[0]})"
         if op == "logaddexp" and scalar:

@@ -4,7 +4,7 @@ from itertools import count
 from pathlib import PureWindowsPath
 
 from nanhunt.graph.edits import Edit, Replace, SetOperand, Widen
-from nanhunt.graph.expr import Again, Call, Const, Expr, Ref, Var, transform, walk
+from nanhunt.graph.expr import Again, Const, Expr, Ref, Var, transform, walk
 from nanhunt.graph.model import Graph, Site
 from nanhunt.rules.matcher import Terms
 from nanhunt.rules.printing import ATOM, Printed, code, literal

@@ -77,6 +77,9 @@ class _Patcher:
             return
         if (result := Ref(site.outputs[0])) in set(walk(edit.expr)):
             node = self._locate(site)
+            if site.kind in ops.UNINITIALISED:
+                self.texts[node] = re.sub(r"empty(?=(_like)?\()", "zeros", statement.source(node), count=1), ATOM
+                return
             known = {result: self._render(statement, node), **self._operands(site, node, edit.expr)}
             self._set(statement, node, edit.expr, known)
             return
@@ -157,9 +160,7 @@ class _Patcher:
                     raise _Unsure
                 if operand not in self.texts:
                     self.texts[operand] = f"{_atom(self._render(statement, operand))}.float()", ATOM
-                names = [each.id for each in ast.walk(operand) if isinstance(each, ast.Name)]
-                arithmetic = all(not isinstance(each, ast.Call | ast.Attribute) for each in ast.walk(operand))
-                like = like or ((statement, names[0]) if arithmetic and len(names) == 1 else None)
+                like = like or ((statement, typed) if (typed := _name_with_its_type(operand)) else None)
         exits = [
             site
             for site in sites
@@ -170,8 +171,23 @@ class _Patcher:
         for statement, node in dict.fromkeys(
             (self._statement(site), self._locate(site, whole_call=True)) for site in exits
         ):
-            back = f"{like[1]}.dtype" if like and like[0] is statement else f"torch.{self.dtype}"
+            back = f"torch.{self.dtype}"
+            if like and like[0] is statement:
+                back = f"{like[1]}.dtype"
+            elif (
+                like
+                and statement.indent.startswith(like[0].indent)
+                and statement.first > like[0].first
+                and not self._leaves_function(like[0], statement)
+            ):
+                back = self._hoist(like[0], f"{like[1]}.dtype", "dtype")
             self.texts[node] = f"{_atom(self._render(statement, node))}.to({back})", ATOM
+
+    def _leaves_function(self, first: Statement, last: Statement) -> bool:
+        between = (self.lines.get(number, "def ") for number in range(first.first, last.first))
+        return any(
+            line.strip() and (line.lstrip().startswith("def ") or not line.startswith(first.indent)) for line in between
+        )
 
     def result(self) -> Patch:
         changed = [
@@ -362,6 +378,18 @@ class _Patcher:
 
 def _parts(node: ast.expr) -> tuple[str, list[ast.expr], dict[str, ast.expr]]:
     return called(node) or ("", [], {})
+
+
+def _name_with_its_type(node: ast.expr) -> str | None:
+    """The one variable in an expression that only indexes it, reduces it, or combines it with numbers."""
+    inner = list(ast.walk(node))
+    names = {each.id for each in inner if isinstance(each, ast.Name)}
+    methods = {each.attr for each in inner if isinstance(each, ast.Attribute)}
+    return (
+        names.pop()
+        if len(names) == 1 and methods <= {"sum", "mean", "abs", "transpose", "view"} and "self" not in names
+        else None
+    )
 
 
 def _is_cast(node: ast.expr) -> bool:

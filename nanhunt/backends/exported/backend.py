@@ -114,7 +114,11 @@ class ExportedBackend(TorchBackend):
 
 def _load(path: Path) -> ExportedProgram:
     try:
-        with _quiet(), path.open("rb") as file:  # given a path, torch insists on the suffix
+        with (
+            _quiet(),
+            torch.inference_mode(False),
+            path.open("rb") as file,
+        ):  # given a path, torch insists on the suffix
             return torch.export.load(file)
     except Exception as error:
         raise_if_out_of_memory(error)

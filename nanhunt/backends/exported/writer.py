@@ -49,6 +49,8 @@ class _Writer:
         self.new = fx.Graph()
         self.originals = {value_name(scope, node): node for node in original.nodes}
         self.nodes = {name: self.new.node_copy(self.originals[name]) for name in graph.parameters[scope]}
+        for name, node in self.nodes.items():
+            node.name = self.originals[name].name  # FX renames one that shadows a built-in, such as `input`
         self.changed: set[fx.Node] = set()  # nodes whose example value differs from the original's
         self.place: dict[str, Any] = {}
 

@@ -17,11 +17,17 @@ DIRECT = {
             *("And", "Or", "Not", "IsNaN"),
         )
     },
-    **{"Less": "lt", "Greater": "gt", "Equal": "eq"},
+    "Less": "lt",
+    "Greater": "gt",
+    "Equal": "eq",
 }
 REDUCTIONS = {
-    **{"ReduceSum": "sum", "ReduceMean": "mean", "ReduceProd": "prod", "ReduceMax": "amax"},
-    **{"ReduceLogSumExp": "logsumexp", "ReduceL2": "norm"},
+    "ReduceSum": "sum",
+    "ReduceMean": "mean",
+    "ReduceProd": "prod",
+    "ReduceMax": "amax",
+    "ReduceLogSumExp": "logsumexp",
+    "ReduceL2": "norm",
 }
 SOFTMAXES = {"Softmax": "softmax", "LogSoftmax": "log_softmax"}
 _VARIADIC = {"Max": "maximum", "Min": "minimum", "Sum": "add"}
@@ -56,10 +62,8 @@ def meaning(op: str, opset: int, inputs: Sequence[str], literals: Mapping[str, A
         floored = ops.maximum(x, Var("min")) if "min" in (*inputs, *literals) else x
         return ops.minimum(floored, Var("max")) if "max" in (*inputs, *literals) else floored
     if op in REDUCTIONS or op in _COMPOSITE_REDUCTIONS:
-        if (
-            ("axes" in inputs and "axes" not in literals)
-            or literals.get("noop_with_empty_axes")
-            and not literals.get("axes")
+        if ("axes" in inputs and "axes" not in literals) or (
+            literals.get("noop_with_empty_axes") and not literals.get("axes")
         ):
             return None
         axes = literals.get("axes")

@@ -14,7 +14,7 @@ from nanhunt import dtypes
 from nanhunt.backends.interface import Backend
 from nanhunt.backends.pytorch.arrays import to_array, torch_dtype
 from nanhunt.backends.pytorch.handover import wrap_modules
-from nanhunt.backends.pytorch.kernels import HalfOnCpu, Shadow
+from nanhunt.backends.pytorch.kernels import HalfOnCpu, KernelMode, SecondDevice, Shadow
 from nanhunt.backends.pytorch.step import Steps
 from nanhunt.backends.pytorch.tracer import Tracer
 from nanhunt.backends.pytorch.weights import Weights
@@ -81,13 +81,15 @@ class TorchBackend(Backend):
         with ExitStack() as stack:
             stack.enter_context(self._isolated(options))
             stack.enter_context(self.weights.lent(casts, graph.tensors, train=options.optimizer is not None))
-            steps = Steps(self, self._with_mode(graph, options), batch, options, probe, casts)
+            modes: list[KernelMode] = []
             if probe.widen:
-                stack.enter_context(Shadow(probe.widen))
+                modes.append(Shadow(probe.widen))
             elif self.device == "cpu" and self._may_use_halves(graph, batch, options):
-                stack.enter_context(HalfOnCpu())
-            if steps.second:
-                stack.enter_context(steps.second)
+                modes.append(HalfOnCpu())
+            modes += [SecondDevice()] if probe.compare else []
+            steps = Steps(self, self._with_mode(graph, options), batch, options, probe, casts, modes)
+            for mode in modes:
+                stack.enter_context(mode)
             return steps.run()
 
     @contextmanager

@@ -29,20 +29,31 @@ def _name(op: Op) -> str:
     return str(op._opname)
 
 
-class _Mode(TorchDispatchMode):
+class KernelMode(TorchDispatchMode):
+    error: Exception | None = None  # TorchScript loses the message of one that passes through a mode
+
+    def call(self, func: Op, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self.call(func, args, kwargs or {})
+        except Exception as error:
+            self.error = error
+            raise
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing here is compiled, and the default costs the import of torch._dynamo
 
 
-class HalfOnCpu(_Mode):
+class HalfOnCpu(KernelMode):
     """Computes half-precision products in float32 and rounds the result, as tensor cores do.
 
     The CPU's own kernels for them are up to a hundred times slower, and some other ops have none.
     """
 
-    def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def call(self, func: Op, args: Any, kwargs: Any) -> Any:
         if _name(func) not in _PRODUCTS:
             try:
                 return func(*args, **kwargs)
@@ -56,7 +67,7 @@ class HalfOnCpu(_Mode):
         return _convert(result, lambda each: each.to(half) if each.dtype == torch.float32 else each)
 
 
-class Shadow(_Mode):
+class Shadow(KernelMode):
     """Keeps every value wide, whatever types the graph has baked in."""
 
     def __init__(self, narrow: str) -> None:
@@ -64,8 +75,7 @@ class Shadow(_Mode):
         self.narrow, self.wide = torch_dtype(narrow), torch_dtype(dtypes.WIDER[narrow])
         self.replaced = {torch_dtype(name) for name in dtypes.FLOATS if dtypes.is_narrower(name, dtypes.WIDER[narrow])}
 
-    def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def call(self, func: Op, args: Any, kwargs: Any) -> Any:
         if _name(func) in _DRAWS:
             return self._draw(func, args, kwargs)
         if func.is_view:
@@ -95,7 +105,7 @@ def run_on_cpu(func: Op, args: Any, kwargs: Any) -> Any:
         return func(*args, **(kwargs | {"device": "cpu"} if "device" in kwargs else kwargs))
 
 
-class SecondDevice(_Mode):
+class SecondDevice(KernelMode):
     """Runs each kernel again on the CPU, with the same operands, until one differs beyond rounding."""
 
     def __init__(self) -> None:
@@ -104,8 +114,7 @@ class SecondDevice(_Mode):
         self.mismatch: Mismatch | None = None
         self.skipped: set[str] = set()
 
-    def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def call(self, func: Op, args: Any, kwargs: Any) -> Any:
         random = torch.Tag.nondeterministic_seeded in func.tags
         if self.mismatch or func.is_view or random or any(part in _name(func) for part in _NOT_UNIQUE):
             return func(*args, **kwargs)

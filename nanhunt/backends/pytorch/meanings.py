@@ -36,13 +36,21 @@ _UNARY: dict[str, Callable[[Expr], Expr]] = {
 }
 _BINARY = {
     **{name: name for name in ("add", "sub", "mul", "div", "pow", "maximum", "minimum", "logaddexp")},
-    **{"subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div"},
-    **{"matmul": "matmul", "mm": "matmul", "bmm": "matmul", "clamp_min": "maximum", "clamp_max": "minimum"},
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "true_divide": "div",
+    "matmul": "matmul",
+    "mm": "matmul",
+    "bmm": "matmul",
+    "clamp_min": "maximum",
+    "clamp_max": "minimum",
 }
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "prod": "prod", "amax": "amax", "logsumexp": "logsumexp"}
 _SCANS = {
     **{name: name for name in ("softmax", "log_softmax", "cumsum", "cumprod")},
-    **{"_softmax": "softmax", "_log_softmax": "log_softmax"},
+    "_softmax": "softmax",
+    "_log_softmax": "log_softmax",
 }
 _SAME = "to _to_copy type_as contiguous alias expand expand_as broadcast_to lift_fresh lift_fresh_copy cpu cuda data"
 _MOVES = (

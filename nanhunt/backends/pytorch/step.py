@@ -11,7 +11,7 @@ from nanhunt import dtypes
 from nanhunt.backends.failures import raise_if_out_of_memory, short_message
 from nanhunt.backends.pytorch.arrays import to_array, to_tensor, torch_dtype
 from nanhunt.backends.pytorch.backward import BackwardTracer
-from nanhunt.backends.pytorch.kernels import SecondDevice
+from nanhunt.backends.pytorch.kernels import KernelMode, SecondDevice
 from nanhunt.backends.pytorch.losses import compute_loss
 from nanhunt.backends.pytorch.tracer import Tracer
 from nanhunt.batch.model import Array, Batch
@@ -37,13 +37,14 @@ class Steps:
         options: Options,
         probe: Probe,
         casts: dict[torch.dtype, torch.dtype],
+        modes: list[KernelMode],
     ) -> None:
         self.backend, self.graph, self.batch, self.options, self.probe = backend, graph, batch, options, probe
-        self.casts = casts
+        self.casts, self.modes = casts, modes
         self.weights = backend.weights
         self.optimizer = backend.make_optimizer(options) if options.optimizer else None
         self.autocast = None if probe.widen else dtypes.OF_AUTOCAST.get(options.precision)
-        self.second = SecondDevice() if probe.compare else None
+        self.second = next((mode for mode in modes if isinstance(mode, SecondDevice)), None)
         self.trace = Trace([], [])
         self.direction: Direction = "forward"
 
@@ -59,7 +60,8 @@ class Steps:
                 self._step(step, tracer)
             except (EditError, BadInput):
                 raise
-            except Exception as error:
+            except Exception as wrapped:
+                error = next((mode.error for mode in self.modes if mode.error), wrapped)
                 raise_if_out_of_memory(error)
                 tracer.meter.flush()
                 if not tracer.had_enough:

@@ -123,7 +123,7 @@ def _load(path: Path, device: str) -> tuple[Any, torch._C.CompilationUnit]:
     """As `torch.jit.load`, which does not hand back the functions that the module calls."""
     functions = torch._C.CompilationUnit()
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
             loaded = torch._C.import_ir_module(functions, str(path), torch.device(device), {}, False)  # type: ignore[call-arg]
             module = torch.jit._recursive.wrap_cpp_module(loaded)
     except Exception as error:

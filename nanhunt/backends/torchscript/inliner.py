@@ -44,7 +44,8 @@ class Inliner:
         # Arguments that were defaults decide branches inside torch.nn.functional, which would hide its ops from rules.
         torch._C._jit_pass_constant_propagation_immutable_types(self.graph)
 
-    def _expand(self, nodes: list[Node], caller: Provenance, depth: int) -> None:
+    def _expand(self, nodes: list[Node], caller: Provenance, depth: int, library: bool = False) -> None:
+        """Inside a `library` function no line is the user's, and finding a node's line is slow."""
         if depth > MAX_DEPTH:
             raise BadInput(f"The model nests its calls more than {MAX_DEPTH} deep.", "Export a smaller part of it.")
         for node in nodes:
@@ -54,12 +55,16 @@ class Inliner:
             if kind == "prim::GetAttr":
                 self._follow(node)
                 continue
-            here = Provenance(caller.module, self._user_source(node) or self._operator_source(node) or caller.source)
+            here = (
+                caller
+                if library
+                else Provenance(caller.module, self._user_source(node) or self._operator_source(node) or caller.source)
+            )
             if kind in ("prim::CallMethod", "prim::CallFunction") and self._inline(node, here, depth):
                 continue
             self.provenance[node] = here
             for block in node.blocks():
-                self._expand(list(block.nodes()), here, depth)
+                self._expand(list(block.nodes()), here, depth, library)
 
     def _follow(self, node: Node) -> None:
         path, owner = self.attributes.get(node.input().unique(), ("", None))
@@ -89,27 +94,40 @@ class Inliner:
         self.graph.setInsertPoint(self.graph.return_node())
         node.destroy()
         start.destroy()
-        self._expand(inserted[::-1], here, depth + 1)
+        self._expand(
+            inserted[::-1], here, depth + 1, getattr(callee, "qualified_name", "").startswith("__torch__.torch.")
+        )
         return True
 
     def _operator_source(self, node: Node) -> Source | None:
-        """`1 - x` and `1 / x` become two nodes of a built-in script, so the line must come from their neighbours."""
-        if not node.sourceRange().lstrip().startswith('File "<string>"') or node.outputsSize() != 1:
+        """`1 - x` and `1 / x` become nodes of a built-in script, so the line must come from their neighbours."""
+        if not _is_built_in(node):
             return None
-        readers = [use.user for use in node.output().uses()]
-        if node.kind() in ("aten::neg", "aten::reciprocal") and len(readers) == 1:
-            return self._operator_source(readers[0])
-        numbers = [
-            each.node() for each in node.inputs() if each.node().kind() == "prim::Constant" and len(each.uses()) == 1
-        ]
-        operands = [each.node() for first in node.inputs() for each in first.node().inputs()]
-        return next(filter(None, map(self._user_source, [*numbers, *operands, *readers])), None)
+        chain = [node]
+        while len(uses := chain[-1].output().uses()) == 1 and _is_built_in(uses[0].user):
+            chain.append(uses[0].user)
+        while _is_built_in(operand := chain[0].inputsAt(0).node()):
+            chain.insert(0, operand)
+        numbers = [value.node() for each in chain for value in list(each.inputs())[1:] if len(value.uses()) == 1]
+        # A value with no name of its own was computed in the same statement.
+        named = not chain[0].inputsAt(0).debugName().lstrip("_").replace(".", "").isdigit()
+        readers = [use.user for use in uses]
+        return next(filter(None, map(self._user_source, [*numbers, *readers[:named], operand, *readers])), None)
 
     def _user_source(self, node: Node) -> Source | None:
         text = node.sourceRange().partition("Serialized   File")[0]
         if text not in self._sources:
             self._sources[text] = _parse(text)
         return self._sources[text]
+
+
+def _is_built_in(node: Node) -> bool:
+    return (
+        node.kind().startswith("aten::")
+        and node.inputsSize() > 0
+        and node.outputsSize() == 1
+        and 'File "<string>"' in node.sourceRange()[:20]
+    )
 
 
 def _parse(text: str) -> Source | None:

@@ -1,0 +1,155 @@
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import nanhunt
+from tests.engine.models import FORMATS, TORCH_FORMATS, diagnose, repaired
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+class RmsNorm(nn.Module):
+    def forward(self, h):
+        return h / (h.pow(2).mean(-1, keepdim=True) + 1e-5).sqrt()
+
+
+def outlier_net(size=3000.0):
+    model = nn.Sequential(nn.Linear(8, 8), RmsNorm(), nn.Linear(8, 8), RmsNorm(), nn.Linear(8, 4, bias=False))
+    model[2].bias.data[3] = size
+    return model.eval()
+
+
+def error(got, wanted):
+    return float((got.float() - wanted).norm() / wanted.norm())
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_silent_overflow_is_found_and_only_its_norm_is_widened(tmp_path, form):
+    model, x = outlier_net(), torch.randn(3, 8)
+    report = diagnose(tmp_path, model, {"input": x}, form, precision="fp16")
+    (top,) = report.culprits
+    assert (top.op.lower().removeprefix("aten::"), top.module, top.fixes[0].keep_wide.modules) == ("pow", "3", ["3"])
+    assert "finite" in report.summary
+    fixed = repaired(tmp_path, report)
+    assert error(fixed(x), model(x)) < 5e-3  # as saved
+    if form != "onnx":
+        assert fixed.half()(x.half()).dtype == torch.float16
+        assert error(fixed(x.half()), model(x)) < 5e-3
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "amp-fp16", "amp-bf16"])
+@pytest.mark.parametrize("form", TORCH_FORMATS)
+def test_the_same_model_is_healthy_in_other_precisions(tmp_path, form, precision):
+    """Under autocast that is so because CUDA, unlike the CPU, runs pow in float32."""
+    report = diagnose(tmp_path, outlier_net(), {"input": torch.randn(3, 8)}, form, precision=precision)
+    assert report.verdict == "healthy"
+    assert (
+        report.profile.dtype
+        == {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}[precision.removeprefix("amp-")]
+    )
+
+
+def test_onnx_in_bfloat16_is_healthy_and_rounded(tmp_path):
+    report = diagnose(tmp_path, outlier_net(), {"input": torch.randn(3, 8)}, "onnx", precision="bf16")
+    assert (report.verdict, report.profile.dtype) == ("healthy", "bfloat16")
+
+
+def test_the_pytorch_handover_mends_the_users_own_module(tmp_path):
+    model, x = outlier_net(), torch.randn(3, 8)
+    right = model(x)
+    snippet = (
+        diagnose(tmp_path, model, {"input": x}, precision="fp16").culprits[0].fixes[0].keep_wide.snippets["PyTorch"]
+    )
+    assert error(model.half()(x.half()), right) > 0.5
+    exec(snippet, {"torch": torch, "model": model})
+    assert error(model(x.half()), right) < 5e-3
+
+
+def test_the_block_list_makes_onnx_runtimes_converter_give_a_sound_model(tmp_path, monkeypatch):
+    fix = diagnose(tmp_path, outlier_net(), {"input": torch.randn(3, 8)}, "onnx", precision="fp16").culprits[0].fixes[0]
+    assert "--layerPrecisions=/3/Pow:fp32," in fix.keep_wide.snippets["TensorRT"]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.onnx").rename("model.fp32.onnx")
+    exec(fix.keep_wide.snippets["ONNX Runtime converter"], {})
+    assert onnx.TensorProto.FLOAT16 in {each.data_type for each in onnx.load("model.mixed.onnx").graph.initializer}
+    assert nanhunt.diagnose("model.mixed.onnx", "batch.pt").verdict == "healthy"
+
+
+class Direction(nn.Module):
+    def forward(self, x):
+        return x / ((x * x).sum(-1, keepdim=True).sqrt() + 1e-6)
+
+
+@pytest.mark.parametrize("form", ["script", "onnx"])
+def test_a_silent_underflow_is_found(tmp_path, form):
+    report = diagnose(tmp_path, Direction(), {"x": 5e-5 * torch.randn(3, 8)}, form, precision="fp16")
+    top = report.culprits[0]
+    assert (top.cause, top.op.lower().removeprefix("aten::"), top.fixes[0].verified) == ("underflow", "mul", True)
+
+
+class Cancelling(nn.Module):
+    def forward(self, x):
+        return (x + 1000.0) - 1000.0
+
+
+def test_rounding_alone_is_a_risk_and_no_failure(tmp_path):
+    report = diagnose(tmp_path, Cancelling(), {"x": 0.2 * torch.rand(4, 4)}, precision="fp16")
+    assert (report.verdict, report.risks[0].code) == ("healthy", "precision-loss")
+
+
+class Scores(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.key = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return (x @ self.key(x).t()).softmax(-1)
+
+
+@pytest.mark.parametrize("form", TORCH_FORMATS)
+def test_a_product_that_overflows_under_autocast_is_repaired_for_autocast(tmp_path, form):
+    x = 500 * torch.randn(4, 8)
+    report = diagnose(tmp_path, Scores(), {"x": x}, form, precision="amp-fp16")
+    assert report.culprits[0].op == "aten::matmul"
+    fixed = repaired(tmp_path, report)
+    with torch.autocast("cpu", torch.float16), torch.jit.optimized_execution(False):
+        assert fixed(x).isfinite().all()
+
+
+def test_too_high_a_loss_scale_is_lowered_as_little_as_will_do(tmp_path):
+    batch = {"input": torch.randn(4, 8), "target": 10 * torch.randn(4, 2)}
+    model, options = nn.Linear(8, 2), {"loss": "mse", "precision": "amp-fp16"}
+    report = diagnose(tmp_path, model, batch, loss_scale=2.0**24, **options)
+    assert (report.culprits[0].cause, list(report.repair.options)) == ("gradient-overflow", ["loss_scale"])
+    scale = report.repair.options["loss_scale"]
+    verdicts = [diagnose(tmp_path, model, batch, loss_scale=each, **options).verdict for each in (scale, 2 * scale)]
+    assert verdicts == ["healthy", "failing"]
+
+
+class Baked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(8, 2)
+
+    def forward(self, x, keep):
+        return self.head(x * keep.to(x.dtype))
+
+
+@pytest.mark.parametrize("form", ["trace", "export"])
+def test_a_baked_cast_does_not_stop_a_run_in_half_precision(tmp_path, form):
+    report = diagnose(
+        tmp_path, Baked(), {"x": torch.randn(3, 8), "keep": torch.rand(3, 8) > 0.5}, form, precision="fp16"
+    )
+    assert report.verdict == "healthy"
+    assert any("baked in" in each for each in report.run.decisions)
+
+
+@pytest.mark.parametrize(("dtype", "size", "precision"), [(torch.float32, 1e6, "fp16"), (torch.float64, 1e60, "model")])
+def test_a_cast_that_overflows_an_input_is_a_finding(tmp_path, dtype, size, precision):
+    x = torch.tensor([[1.0, 2.0], [3.0, size]], dtype=dtype)
+    top = diagnose(tmp_path, nn.Linear(2, 2), {"input": x}, precision=precision).culprits[0]
+    assert (top.phase, top.cause, top.rows, top.fixes[0].verified) == ("input", "cast-overflow", [1], True)
