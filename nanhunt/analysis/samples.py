@@ -59,8 +59,9 @@ class _Search:
         if any(certain and rows == self.everyone for rows, certain in hints):
             return None
         # The op mixes the samples, so its values do not show them. Start from a batch of one sound sample.
-        for self.filler in dict.fromkeys(np.linspace(0, self.size - 1, _FILLERS, dtype=int).tolist()):
-            if self._cured(others := self.everyone - {self.filler}):
+        for filler in dict.fromkeys(np.linspace(0, self.size - 1, _FILLERS, dtype=int).tolist()):
+            self.filler = filler
+            if self._cured(others := self.everyone - {filler}):
                 return self._minimal(others)
         # Copies of one sample may fail in their own right, as when a spread becomes 0.
         self.filler = None

@@ -60,7 +60,7 @@ def _discarded(graph: Graph, meaning: Call, side: int) -> Expr | None:
 
 def _recomputed(scene: Scene, value: Ref, discarded: Expr, tainted: set[str]) -> Expr | None:
     """The value computed afresh, from a harmless operand wherever it will be discarded."""
-    graph, site = scene.graph, scene.graph.producer[value.value]
+    site = scene.graph.producer[value.value]
     # Only through elementwise ops does a discarded element affect nothing else.
     elementwise = site.meaning is not None and all(
         part.op in _ELEMENTWISE for part in walk(site.meaning) if isinstance(part, Call)

@@ -5,7 +5,7 @@ PyTorch's own inliner drops the names of ModuleLists, and forgets the line that 
 
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -13,7 +13,10 @@ from nanhunt.backends.sources import innermost_user_frame, is_library, source_at
 from nanhunt.errors import BadInput
 from nanhunt.report import Source
 
-Node = Value = Block = Any  # the stubs of torch._C cover too little of them
+# The stubs of torch._C cover too little of these.
+Node: TypeAlias = Any
+Value: TypeAlias = Any
+Block: TypeAlias = Any
 MAX_DEPTH = 200
 
 _TRACED_FRAME = re.compile(r"^(.+)\((\d+)\): \S+$", re.MULTILINE)
