@@ -32,7 +32,7 @@ def investigate(setup: Setup, model_name: str, folder: Path, batch_files: Sequen
         report.summary = wording.summary(plan.steps[0].fault, len(report.culprits) - 1)
     elif backend.recorded_failure:
         report.verdict = "not_reproduced"
-        report.summary = f"The recorded step replays with every result finite, so the failure was not reproduced. {backend.recorded_failure}"
+        report.summary = f"Not reproduced: every result of the replayed step is finite. {backend.recorded_failure}"
     else:
         report.summary = _healthy(start)
     if start.options.compare:

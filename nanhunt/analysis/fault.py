@@ -43,7 +43,8 @@ class Fault:
     @cached_property
     def scene(self) -> Scene:
         assert self.view is not None and self.site is not None
-        view, direction = self.view, "backward" if self.view.backward else "forward"
+        view = self.view
+        direction = (view.backward or view.event).direction
         return Scene(
             self.setup.graph, self.site, direction, self.cause, view.dtype, view.operands, self.offender, view.bad
-        )  # type: ignore[arg-type]
+        )

@@ -51,7 +51,7 @@ def _reaches(setup: Setup, left: list[Suspect], healed: list[Suspect]) -> bool:
                     site.id for site in setup.graph.sites if attempt and site.pattern == suspect.event.site.pattern
                 ]
                 sites |= {suspect.event.site.id, *twins} - kept
-        trace = setup.run(Probe(heal=frozenset((site, way) for site in sites for way in ("forward", "backward"))))  # type: ignore[misc]
+        trace = setup.run(Probe(heal=frozenset((site, way) for site in sites for way in ("forward", "backward"))))
         found = find_suspects(setup, trace)
         if not any(each.key in kept for each in found):
             return False

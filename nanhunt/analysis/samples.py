@@ -1,4 +1,4 @@
-"""The samples that fail through a fault: overwrite them with a sound one and it goes; restore any one and it is back."""
+"""The samples that fail through a fault: overwrite them with a sound one and it goes; restore one and it is back."""
 
 from collections.abc import Iterator
 
@@ -139,9 +139,9 @@ class _Search:
                 rows = _rows_along(bad, 0)
                 yield rows, len(rows) > _ONE_BY_ONE or rows == self.everyone or fault.cause == "uninitialised-input"
             return
-        bad = fault.view.bad if fault.view and fault.cause != "underflow" else None
-        if bad is None:
+        if fault.view is None or fault.view.bad is None or fault.cause == "underflow":
             return
+        bad = fault.view.bad
         for axis in (axis for axis, length in enumerate(bad.shape) if length == self.size):
             rows = _rows_along(bad, axis)
             yield rows, _ONE_BY_ONE < len(rows) < self.size

@@ -76,7 +76,8 @@ def _why(event: Event, what: str) -> str:
         origins = (each.origin for each, _, _ in tensors_upstream(event))
         return f"received {what} from {next((each.name for each in origins if each), 'whole numbers')}"
     if kind in ("sub", "rsub") and operand and operand.magnitude and what != "0":
-        return f"gave {what}, as the difference of values up to {number(max(each.magnitude for each in event.operands.values()))}"
+        size = max(each.magnitude for each in event.operands.values())
+        return f"gave {what}, as the difference of values up to {number(size)}"
     return f"gave {what}"
 
 
@@ -134,5 +135,6 @@ def outlying_samples(setup: Setup, rows: list[int]) -> str | None:
             sizes = np.abs(as_real(array)).reshape(len(array), -1).max(1)
             usual = float(np.median(np.delete(sizes, rows)))
             if usual and np.isfinite(worst := sizes[rows].max()) and sizes[rows].min() > _OUTLIER * usual:
-                return f"In the batch entry `{name}` they reach {number(worst)}, which is {number(worst / usual)} times the usual sample's largest value."
+                times = f"{number(worst / usual)} times the usual sample's largest value"
+                return f"In the batch entry `{name}` they reach {number(worst)}, which is {times}."
     return None

@@ -38,11 +38,8 @@ def evidence(fault: Fault, repeats: list[Fault]) -> Evidence:
     if recorded := fault.setup.backend.recorded_history:
         found.step = recorded[-1].step
     others = [*fault.peers, *(each for repeat in repeats for each in (repeat.suspect, *repeat.peers))]
-    names = (
-        each.origin.name if each.origin else each.event and (each.event.site.module or each.event.site.name)
-        for each in others
-    )
-    here = fault.site and (fault.site.module or fault.site.name)
+    names = (each.origin.name if each.origin else _short(each.event.site) if each.event else None for each in others)
+    here = _short(fault.site) if fault.site else None
     found.also_at = [name for name in dict.fromkeys(names) if name and name != here][:_MAX_PLACES]
     if fault.phase in ("input", "weights") and (origin := fault.suspect.origin):
         array = tensors.array_of(fault.setup, origin)
@@ -59,6 +56,10 @@ def evidence(fault: Fault, repeats: list[Fault]) -> Evidence:
     if fault.rows and fault.phase != "input" and (outliers := outlying_samples(fault.setup, fault.rows)):
         found.notes.append(f"The failing samples are far larger than the rest. {outliers}")
     return found
+
+
+def _short(site: Site) -> str | None:
+    return site.module or site.name
 
 
 def _values(name: str, array: Array, at_fault: Array | None) -> Values:

@@ -46,7 +46,7 @@ def risks(setup: Setup, explained: Collection[object]) -> list[Notice]:
             _Found(8, "rising-loss", None, f"The loss rose from {number(losses[0])} to {number(max(losses))}.")
         )
     if setup.graph is setup.backend.graph and (error := drift(setup) or 0.0) > WRONG:
-        message = f"The output is {min(error, 99):.0%} from a run in a wider type. No overflow or underflow accounts for that."
+        message = f"The output is {min(error, 99):.0%} from a run in a wider type, through rounding alone."
         found.append(_Found(7, "precision-loss", None, message))
     return _notices(sorted(found, key=lambda each: -each.urgency))
 

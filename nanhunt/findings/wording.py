@@ -77,7 +77,8 @@ def symptom(fault: Fault) -> str:
         )
         scalar = math.prod(shown.reading.shape) == 1
         noun = "loss" if fault.setup.backend.recorded_failure else shown.kind
-        return f"the {noun} {'is' if scalar else 'holds'} {'NaN' if shown.reading.nan else 'infinite' if scalar else 'Inf'}"
+        value = "NaN" if shown.reading.nan else "infinite" if scalar else "Inf"
+        return f"the {noun} {'is' if scalar else 'holds'} {value}"
     return _fraction(failed, total, kinds)
 
 

@@ -55,7 +55,7 @@ class Search:
             find_rows(fault)
         tried: list[Trial] = []
         plans = []
-        tiers = self._tiers(fault, earlier and earlier.chosen, widened) if len(done) < MAX_FAULTS else iter(())
+        tiers = self._tiers(fault, earlier.chosen if earlier else None, widened) if len(done) < MAX_FAULTS else iter(())
         for trial in self._passing(tiers, tried):
             plans.append(plan := self._solve(trial.after, [*done, Step(fault, trial, tried)]))
             if plan.repair:

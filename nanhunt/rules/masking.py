@@ -65,7 +65,7 @@ def _recomputed(scene: Scene, value: Ref, discarded: Expr, tainted: set[str]) ->
     elementwise = site.meaning is not None and all(
         part.op in _ELEMENTWISE for part in walk(site.meaning) if isinstance(part, Call)
     )
-    same_shape = scene.bad is not None and np.shape(scene.operands.get(str(scene.offender))) == scene.bad.shape
+    same_shape = scene.bad is not None and np.shape(scene.operands.get(str(scene.offender), 0)) == scene.bad.shape
     if len(site.outputs) != 1 or not (elementwise or (site is scene.site and site.meaning is None and same_shape)):
         return None
     changed: dict[str, Expr] = {}

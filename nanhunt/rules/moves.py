@@ -168,7 +168,7 @@ def keep_in_domain(scene: Scene) -> Iterator[Candidate]:
         (margin - 1, 1 - margin),
         (1 + margin, None),
     ]
-    found = []
+    found: list[tuple[float, int, SetOperand, object]] = []
     for name, (operand, values) in _tensors(scene).items():
         bad = scene.bad if scene.bad is not None and scene.bad.shape == values.shape else None
         for low, high in domains:
@@ -195,8 +195,8 @@ def stop_singular_gradient(scene: Scene) -> Iterator[Candidate]:
     # One operand's gradient may be undefined for some values of another, as an exponent's is for a negative base.
     for name, (operand, values) in tensors.items():
         for other, (cause, among) in tensors.items() if values.shape == bad.shape else ():
-            tests = {"<": ((among < 0).any(), cause < 0.0), "0": ((among == 0).any(), ops.eq(cause, 0.0))}
-            for variant, (occurs, test) in tests.items() if other != name and among.size > values.size else ():
+            causes = {"<": ((among < 0).any(), cause < 0.0), "0": ((among == 0).any(), ops.eq(cause, 0.0))}
+            for variant, (occurs, test) in causes.items() if other != name and among.size > values.size else ():
                 if occurs:
                     stopped = SetOperand(scene.site.id, name, ops.where(test, ops.detach(operand), operand))
                     yield _candidate("stop-singular-gradient", stopped, variant=(name, other, variant))

@@ -15,9 +15,10 @@ MAX_ROOTS = 60
 
 def exact_matches(scene: Scene, rules: Iterable[Rule]) -> list[Candidate]:
     """The largest patterns first: they remove the most ways to fail."""
-    graph, found = scene.graph, []
+    graph = scene.graph
+    found: list[tuple[bool, int, int, Candidate]] = []
     earlier = graph.around([scene.site], up=UPSTREAM)[1:MAX_ROOTS]
-    # A value that is already infinite or merely large has a cause elsewhere; one that is 0 or negative may have cancelled.
+    # A 0 or a negative value may come from a cancellation upstream.
     cancelled = scene.cause in ("division-by-zero", "log-of-zero", "outside-domain", "singular-gradient")
     for root in [*graph.around([scene.site], down=DOWNSTREAM)[:MAX_ROOTS], *(earlier if cancelled else ())]:
         for candidate in _matches_at(scene, root, rules):
@@ -76,7 +77,7 @@ def _matches_at(scene: Scene, root: Site, rules: Iterable[Rule]) -> Iterator[Can
                 for order, bound in enumerate(terms.match(before, part, {})):
                     if (replacement := instantiate(after, bound, scene.dtype, terms)) is None:
                         continue
-                    expr = simplify(transform(meaning, {part: replacement}.get), terms)
+                    expr = simplify(transform(meaning, dict[Expr, Expr]({part: replacement}).get), terms)
                     if expr not in seen:
                         seen.add(expr)
                         yield Candidate(rule, (Replace(root.id, expr),), (number, order, root.pattern))

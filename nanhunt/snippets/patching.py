@@ -94,7 +94,9 @@ class _Patcher:
                 for bound in [next(terms.match(pattern, terms.term(statement, node), {}), None)]
                 if bound is not None
             }
-            node = next(iter(matches)) if len(matches) == 1 else self._locate(site) if matches else None
+            if not matches:
+                continue
+            node = next(iter(matches)) if len(matches) == 1 else self._locate(site)
             if node in matches and (expr := instantiate(replacement, matches[node], self.dtype, terms)):
                 known = {ref: _text(*terms.nodes[ref.value]) for ref in walk(expr) if isinstance(ref, Ref)}
                 self._set(statement, node, expr, known)

@@ -32,7 +32,7 @@ def rewritten(program: ExportedProgram, graph: Graph) -> Iterator[None]:
     try:
         for scope, module in modules.items():
             module.graph = _Writer(graph, scope, originals[scope], fake_mode).write()
-        for argument, result in zip(arguments, program.graph.output_node().args[0], strict=True):  # type: ignore[arg-type]
+        for argument, result in zip(arguments, program.graph.output_node().args[0], strict=True):
             if isinstance(result, fx.Node):
                 argument.name = result.name
         yield

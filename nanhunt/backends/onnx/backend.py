@@ -61,8 +61,8 @@ class OnnxBackend(Backend):
         if dtype := dtypes.OF_PRECISION.get(options.precision):
             self.weights = precision.convert(self.loaded, dtype)
             self.decisions = [
-                f"The graph was converted to {dtype}, keeping the types of its inputs and outputs. As in ONNX Runtime's "
-                "converter, constants beyond its range became the nearest value that is finite and not 0."
+                f"The graph was converted to {dtype}, keeping the types of its inputs and outputs. As in ONNX "
+                "Runtime's converter, constants beyond its range became the nearest value that is finite and not 0."
             ]
         self.weight_bytes = sum(array.nbytes for array in self.weights.values())
         self.weight_readings: dict[str, Reading] = {}

@@ -55,7 +55,7 @@ def find_fusion_mismatch(
         found = events[min(bisect_left(events, True, key=lambda event: error_at(event) > 0), len(events) - 1)]
         while earlier := next((each for each in _feeding(found, events) if error_at(each)), None):
             found = earlier
-        detail = "in the optimised session only: run alone with the same operands, the node agrees, so a fusion is the likely cause"
+        detail = "(run alone, on the same operands, the node agrees, so a fusion is the likely cause)"
         return Mismatch(found.site, "forward", error_at(found), f"the optimised session on {provider}", detail)
 
 

@@ -49,7 +49,7 @@ def meaning(op: str, opset: int, inputs: Sequence[str], literals: Mapping[str, A
     if op in DIRECT:
         return call(DIRECT[op], *operands)
     if op in _VARIADIC:
-        return reduce(partial(call, _VARIADIC[op]), operands[1:], call("same", x) if len(inputs) == 1 else x)  # type: ignore[arg-type]
+        return reduce(partial(call, _VARIADIC[op]), operands[1:], call("same", x) if len(inputs) == 1 else x)
     if op in _SAME or op in _MOVES:
         return call("same" if op in _SAME else "move", x)
     if op in SOFTMAXES:

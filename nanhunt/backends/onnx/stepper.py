@@ -114,7 +114,7 @@ class Stepper:
             reading = measure(value, self.probe.count_below)
         else:  # a sequence counts as one value
             items = [measure(array) for array in _arrays(value)]
-            bounds = np.array([(item.low, item.high) for item in items] or [0.0])
+            bounds = np.array([(item.low, item.high) for item in items] or [(0.0, 0.0)])
             reading = Reading("", (), float(bounds.min()), float(bounds.max()))
         reading.origin = origin
         return Held(value, reading)

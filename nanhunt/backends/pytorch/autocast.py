@@ -7,8 +7,8 @@ from nanhunt.graph.model import Site
 
 _LOWER = (
     "convolution conv1d conv2d conv3d convtbc convtranspose1d convtranspose2d convtranspose3d prelu addmm addmv addr"
-    " matmul einsum mm mv linalgvecdot linear addbmm baddbmm bmm chainmatmul linalgmultidot lstmcell grucell rnntanhcell"
-    " rnnrelucell lstm gru rnntanh rnnrelu scaleddotproductattention"
+    " matmul einsum mm mv linalgvecdot linear addbmm baddbmm bmm chainmatmul linalgmultidot lstmcell grucell"
+    " rnntanhcell rnnrelucell lstm gru rnntanh rnnrelu scaleddotproductattention"
 )
 _FULL = (
     "acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow square softplus layernorm"

@@ -105,8 +105,9 @@ def _site(node: fx.Node, scope: str, aliases: dict[fx.Node, str]) -> Site:
     unpacks = bool(node.users) and all(_is_item(user, node) for user in node.users)
     outputs: tuple[str, ...] = (name,)
     if unpacks:
-        outputs = tuple(f"{name}[{index}]" for index in range(1 + max(user.args[1] for user in node.users)))  # type: ignore[type-var,operator]
-        aliases |= {user: outputs[user.args[1]] for user in node.users}  # type: ignore[index]
+        items: dict[fx.Node, Any] = {user: user.args[1] for user in node.users}
+        outputs = tuple(f"{name}[{index}]" for index in range(max(items.values()) + 1))
+        aliases |= {user: outputs[index] for user, index in items.items()}
 
     op = node.meta.get("op") or (schema.name if schema else getattr(target, "__name__", str(target)))
     literals = {key: operand.value for key, operand in operands.items() if isinstance(operand, Const)}

@@ -54,8 +54,8 @@ _SCANS = {
 }
 _SAME = "to _to_copy type_as contiguous alias expand expand_as broadcast_to lift_fresh lift_fresh_copy cpu cuda data"
 _MOVES = (
-    "view view_as reshape reshape_as _unsafe_view _reshape_alias flatten unflatten squeeze unsqueeze permute transpose t"
-    " numpy_T mT movedim swapaxes select slice narrow diagonal index index_select gather take_along_dim masked_select"
+    "view view_as reshape reshape_as _unsafe_view _reshape_alias flatten unflatten squeeze unsqueeze permute transpose"
+    " t numpy_T mT movedim swapaxes select slice narrow diagonal index index_select gather take_along_dim masked_select"
     " repeat repeat_interleave flip roll unfold as_strided chunk split split_with_sizes unbind real imag view_as_real"
     " tensor_split"
 )

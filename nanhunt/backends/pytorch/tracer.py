@@ -158,7 +158,7 @@ class Tracer:
 
 
 def shares_memory(tensor: torch.Tensor, other: torch.Tensor) -> bool:
-    return tensor.layout == other.layout == torch.strided and torch._C._is_alias_of(tensor, other)
+    return tensor.layout == other.layout == torch.strided and torch._C._is_alias_of(tensor, other)  # type: ignore[attr-defined]
 
 
 def healed(tensor: torch.Tensor) -> torch.Tensor:

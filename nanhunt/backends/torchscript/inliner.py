@@ -37,7 +37,7 @@ def nodes_of(block: Block) -> Iterator[Node]:
 
 
 class Inliner:
-    def __init__(self, module: torch.jit.ScriptModule, functions: torch._C.CompilationUnit) -> None:
+    def __init__(self, module: Any, functions: Any) -> None:
         self.functions = functions
         self.graph = module.graph.copy()
         self.provenance: dict[Node, Provenance] = {}
@@ -45,7 +45,7 @@ class Inliner:
         self.attributes: dict[int, tuple[str, Any]] = {next(self.graph.inputs()).unique(): ("", module._c)}
         self._expand(list(self.graph.nodes()), Provenance(None, None), depth=0)
         # Arguments that were defaults decide branches inside torch.nn.functional, which would hide its ops from rules.
-        torch._C._jit_pass_constant_propagation_immutable_types(self.graph)
+        torch._C._jit_pass_constant_propagation_immutable_types(self.graph)  # type: ignore[attr-defined]
 
     def _expand(self, nodes: list[Node], caller: Provenance, depth: int, library: bool = False) -> None:
         """Inside a `library` function no line is the user's, and finding a node's line is slow."""
@@ -73,7 +73,7 @@ class Inliner:
         path, owner = self.attributes.get(node.input().unique(), ("", None))
         if isinstance(owner, torch._C.ScriptModule):
             name = node.s("name")
-            self.attributes[node.output().unique()] = (f"{path}.{name}".lstrip("."), owner.getattr(name))
+            self.attributes[node.output().unique()] = (f"{path}.{name}".lstrip("."), owner.getattr(name))  # type: ignore[attr-defined]
 
     def _inline(self, node: Node, here: Provenance, depth: int) -> bool:
         arguments = list(node.inputs())

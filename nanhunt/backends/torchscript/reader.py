@@ -32,9 +32,9 @@ class ScriptNode:
     in_place: bool
 
 
-def value_names(graph: torch._C.Graph) -> dict[Value, str]:
+def value_names(graph: Any) -> dict[Value, str]:
     names = {value: f"%in{index}" for index, value in enumerate(graph.inputs())}
-    for index, node in enumerate(nodes_of(graph.block())):  # type: ignore[attr-defined]
+    for index, node in enumerate(nodes_of(graph.block())):
         names |= {value: f"%{index}.{offset}" for offset, value in enumerate(node.outputs())}
         for number, block in enumerate(node.blocks()):
             names |= {value: f"%{index}.in{number}.{offset}" for offset, value in enumerate(block.inputs())}

@@ -163,4 +163,4 @@ def _optional_cast(op: Any, settings: tuple[Any, ...]) -> Any:
     """A script function that applies an autocast op to a tensor that may be None, such as a bias."""
     arguments = ", ".join(str(setting) for setting in settings)
     body = f"    if x is not None:\n        x = torch.{op._opname}(x, {arguments})\n    return x\n"
-    return torch.jit.CompilationUnit(f"def cast(x: Optional[Tensor]) -> Optional[Tensor]:\n{body}").cast  # type: ignore[attr-defined]
+    return torch.jit.CompilationUnit(f"def cast(x: Optional[Tensor]) -> Optional[Tensor]:\n{body}").cast
