@@ -90,7 +90,8 @@ def _fraction(failed: list[Result], total: int, kinds: str) -> str:
 def summary(fault: Fault, more: int) -> str:
     trace, text = fault.setup.trace, symptom(fault)
     if trace.failures and trace.failures[0].kind == "gradient":
-        text = f"the {'loss' if (trace.outputs and trace.outputs[0].size == 1) or fault.setup.options.loss != 'auto' else 'output'} is finite, but {text}"
+        scalar = math.prod(trace.results[0].reading.shape) == 1
+        text = f"the {'loss' if scalar or fault.setup.options.loss != 'auto' else 'output'} is finite, but {text}"
     if trace.step:
         text = f"at step {trace.step}, {text}"
     others = f", and {count(more, 'more fault')} {'lies' if more == 1 else 'lie'} behind it" if more else ""
@@ -167,17 +168,13 @@ def _about_op(fault: Fault) -> list[str]:
         constants = [each for each in view.operands.values() if isinstance(each, float) and size < abs(each) < math.inf]
         if constants:
             given = f"was given the constant {number(max(constants, key=abs))}, and its"
-        result = "gradient" if view.backward else "result"
-        sentences.append(
-            f"`{op}` {given} {result} passed {number(dtypes.limits(view.dtype).largest)}, the most that {view.dtype} holds."
-        )
+        limit = f"{number(dtypes.limits(view.dtype).largest)}, the most that {view.dtype} holds"
+        sentences.append(f"`{op}` {given} {'gradient' if view.backward else 'result'} passed {limit}.")
     if view.bad is not None and view.bad.size > 1 and view.bad.any():
         what = f"the gradient that `{op}` passes back" if view.backward else f"`{op}`'s result"
         sentences.append(f"Of the {view.bad.size:,} elements of {what}, {int(view.bad.sum()):,} failed.")
     if fault.silent is not None:
-        sentences.append(
-            "Later ops turn that into ordinary numbers, so nothing looks wrong until the output is compared with a wider run."
-        )
+        sentences.append("Later ops turn that into ordinary numbers, so only a run in a wider type shows the error.")
     elif fault.phase == "forward" and trace.failures and trace.failures[0].kind == "gradient":
         sentences.append("The forward pass hides this, but backward multiplies by the saved value, and 0 × inf is NaN.")
     return sentences
@@ -195,9 +192,7 @@ def _about_tensor(fault: Fault) -> list[str]:
     real, name = as_real(array), tensors.display_name(fault.setup, origin)
     largest = number(float(np.abs(real[np.isfinite(real)]).max(initial=0)))
     if fault.cause.startswith("uninitialised"):
-        return [
-            f"`{name}` has {count(int(tensors.subnormal(array).sum()), 'subnormal value')} beside values up to {largest}."
-        ]
+        return [f"`{name}` has {int(tensors.subnormal(array).sum()):,} subnormal values beside others up to {largest}."]
     if fault.cause == "negative-variance":
         return [f"`{name}` goes down to {number(reading.low)}."]
     if fault.cause == "cast-overflow":
@@ -217,7 +212,7 @@ def _about_steps(fault: Fault) -> list[str]:
     if fault.cause != "divergence":
         gradient = event.operands["grad"].magnitude if event else math.nan
         return [
-            f"The update of `{event and event.site.name}` was the first to fail, from gradients of at most {number(gradient)}."
+            f"The update of `{event and event.site.name}` failed first, from gradients of at most {number(gradient)}."
         ]
     history, grew = fault.setup.backend.recorded_history or trace.history, []
     for field, noun in (

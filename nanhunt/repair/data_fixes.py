@@ -78,7 +78,7 @@ def weight_trials(fault: Fault) -> Iterator[Trial]:
     else:
         sound = "value >= 0" if fault.cause == "negative-variance" else "value.isfinite()"
         sound = "value.half().isfinite()" if fault.cause == "cast-overflow" else sound
-        assignment = f"sound = {sound}\n    state[name] = torch.where(sound, value, value[sound].median() if sound.any() else 0.0)"
+        assignment = f"sound = {sound}\n    value[~sound] = value[sound].median() if sound.any() else 0.0"
     snippet = _REPLACE.format(names=names, assignment=assignment)
     trial = Trial(fault, RULES["replace-weights"], lambda setup: setup.edited(edits), edits, snippet=snippet)
     yield _run(trial, f"With new values in {listed(names, 3)}")

@@ -29,7 +29,7 @@ def drift(setup: Setup) -> float | None:
 
 
 def find_silent_fault(setup: Setup) -> tuple[Fault, Iterator[Trial]] | None:
-    """Blames an op only if widening it brings the output back, and returns the trials, starting with the one that showed so."""
+    """Blames an op only if widening it brings the output back. The first of the trials is the one that showed so."""
     error = drift(setup)
     if error is None or error <= WRONG:
         return None

@@ -100,6 +100,7 @@ def _dead(over: Expr, keepdim: object = True) -> Expr:
 
 _squares = moved(sum_(a**2, dims, keep)) + moved(sum_(b**2, other_dims, other_keep))
 _distances = sum_((unsqueeze(a, -2) - unsqueeze(b, -3)) ** 2, (-1,), False)
+_variance = mean((x - mean(x, dims, True)) ** 2, dims, keep)
 _inside = clamp(x, margin - 1, 1 - margin)
 
 # fmt: off
@@ -181,8 +182,8 @@ EXACT = (
           (log(1 - softmax(x, dim)), _log_of_complement()), trigger=on(x=[[0.0, 20.0, 1.0], ROW[1]])),
     exact("centred-variance", "Subtract the mean before squaring",
           "mean(x²) - mean(x)² cancels, and goes negative, when the mean is far larger than the spread.",
-          (mean(x**2, dims, keep) - mean(x, dims, keep) ** 2, mean((x - mean(x, dims, True)) ** 2, dims, keep)),
-          (mean(x**2, dims, keep) - moved(mean(x, dims, other_keep)) ** 2, mean((x - mean(x, dims, True)) ** 2, dims, keep)),
+          (mean(x**2, dims, keep) - mean(x, dims, keep) ** 2, _variance),
+          (mean(x**2, dims, keep) - moved(mean(x, dims, other_keep)) ** 2, _variance),
           trigger=on(example=log(mean(x**2, dims, keep) - mean(x, dims, keep) ** 2),
                      x=[[8192.0, 8192.5, 8192.0, 8192.5], [1.0, 2.0, 3.0, 5.0]])),
     exact("scaled-norm", "Divide by the largest element before taking the norm",
@@ -192,7 +193,8 @@ EXACT = (
     exact("direct-distance", "Subtract the points before squaring",
           "a·a + b·b - 2a·b cancels to 0, or below, for close points. The direct form takes more memory.",
           (_squares - 2 * (a @ moved(b)), _distances), (_squares - (2 * a) @ moved(b), _distances),
-          trigger=on(example=sqrt(sum_(a**2, (-1,), True) + transpose(sum_(b**2, (-1,), True)) - 2 * (a @ transpose(b))),
+          trigger=on(example=sqrt(sum_(a**2, (-1,), True) + transpose(sum_(b**2, (-1,), True))
+                                  - 2 * (a @ transpose(b))),
                      a=[[4096.0, 1.0], [0.5, 2.0]], b=[[4096.0, 1.5], [1.0, -1.0]])),
     exact("scale-first", "Scale one factor before the matrix product",
           "In float16 the raw attention scores overflow though the scaled ones fit.",
@@ -228,7 +230,7 @@ EXACT = (
           "Sums, products, ratios and picks of exponentials are done on their logs, so that none is ever formed.",
           trigger=on(example=log(exp(a) / (exp(a) + 2 * exp(b))), a=[100.0, 0.5], b=[101.0, -1.0])),
     exact("subtract-maximum", "Subtract the maximum before exp",
-          "Where the exponentials are normalised later the shift cancels. It is kept only if a trial shows that it does.",
+          "Where the exponentials are normalised later the shift cancels. A trial must show that it does.",
           trigger=on(example=sum_(exp(x) * x, dims, True) / sum_(exp(x), dims, True), x=[[99.0, 100.0, 98.0], ROW[1]])),
 )
 
@@ -255,9 +257,9 @@ GUARDS = (
           causes=frozenset({"division-by-zero", "singular-gradient", "overflow", "gradient-overflow"})),
     guard("positive-floor", "Keep the operand above a small positive floor",
           "A floor of 0 would leave an infinite gradient. A clearly negative operand is a bug further up.",
-          *((form(x), form(maximum(x, least))) for least in (floor, tiny) for form in (log, sqrt, lambda base: base**p)),
+          *((form(x), form(maximum(x, least))) for least in (floor, tiny) for form in (log, sqrt, lambda y: y**p)),
           trigger=on(x=[0.0, 0.5]),
-          causes=frozenset({"log-of-zero", "outside-domain", "singular-gradient", "division-by-zero", "gradient-overflow"})),
+          causes=AT_ZERO | {"log-of-zero", "outside-domain", "division-by-zero", "gradient-overflow"}),
     guard("open-interval", "Clamp just inside ±1",
           "At ±1 the slope is infinite, and beyond it the value is NaN. A clamp to exactly ±1 is not enough.",
           *((form(x), form(_inside)) for form in (acos, asin, atanh)), trigger=on(x=[1.0, 0.5])),
@@ -283,7 +285,8 @@ GUARDS = (
     guard("saturate", "Clamp the value to what the type holds",
           "For any op whose true result is too large.", trigger=on(example=x * x * x, x=[1e20, 0.5])),
     guard("mask-undefined", "Give 0 where the op is undefined", "For any op, when nothing else works."),
-    guard("initialise", "Start from zeros", "torch.empty returns raw memory, and part of it is read before it is written."),
+    guard("initialise", "Start from zeros",
+          "torch.empty returns raw memory, and part of it is read before it is written."),
 )
 
 DATA_AND_SETTINGS = (

@@ -54,7 +54,8 @@ CAUSES = {
     "zero-times-infinity": Cause(
         "An intended infinity, such as a mask's, was multiplied by 0.", "zero-times-infinity finite-mask"),
     "undefined-on-infinity": Cause(
-        "An op made NaN of an intended infinity, as in inf - inf, or in the gradient of a factor of inf.", "finite-mask"),
+        "An op made NaN of an intended infinity, as in inf - inf, or in the gradient of a factor of inf.",
+        "finite-mask"),
     "non-finite-constant": Cause(
         "The model writes a constant Inf or NaN, and nothing removes it before the result.", "finite-mask",
         "A target that points at a masked class does this. If the output is meant to hold -inf, it is no fault."),
@@ -81,7 +82,7 @@ CAUSES = {
         "evaluation gives NaN or constants.", "saturate master-weights",
         "Skipping the optimizer's step does not undo this: restore the buffers too."),
     "optimizer-epsilon": Cause(
-        "The gradients are finite, but the optimizer's eps is 0 in the type of the weights, so the update divides by 0.",
+        "The gradients are finite, but the optimizer's eps is 0 in the weights' type, so the update divides by 0.",
         "optimizer-epsilon master-weights"),
     "update-overflow": Cause(
         "The gradients are finite, but the update or the optimizer's state is too large for the type of the weights.",
@@ -91,7 +92,7 @@ CAUSES = {
         "lower-learning-rate", "Warm-up, gradient clipping and normalised inputs all allow a higher rate."),
     "runtime-mismatch": Cause(
         "Two devices or runtimes were given the same operands, and their results differ by more than rounding.", "",
-        "Try other versions of the library and the driver, and report the op with its operands to the runtime's makers."),
+        "Try other versions of the library and the driver, and report the op to the runtime's makers."),
 }
 
 NOTICES = {

@@ -1,6 +1,5 @@
 import json
 import random
-from typing import Optional
 
 import jsonschema
 import numpy as np
@@ -77,8 +76,8 @@ class Arguments(nn.Module):
         pair: tuple[torch.Tensor, torch.Tensor],
         extra: dict[str, torch.Tensor],
         scale: float,
-        bias: Optional[torch.Tensor] = None,
-    ):  # noqa: UP045
+        bias: torch.Tensor | None = None,
+    ):
         total = (pair[0] + pair[1] + extra["shift"]) * scale
         return {"mean": total.mean(), "soft": (1 + total.exp()).log() if bias is None else bias}
 

@@ -48,14 +48,16 @@ MODELS = {
     ),
     "scan": (
         model(
-            f"y = Scan(x) <num_scan_inputs = 1, body = b (float[2] v) => (float[2] w) {{ {SOFTPLUS.format('v', 'w')} }}>"
+            "y = Scan(x) <num_scan_inputs = 1, body = b (float[2] v) => (float[2] w)"
+            f" {{ {SOFTPLUS.format('v', 'w')} }}>"
         ),
         softplus(X),
     ),
     "function": (
         model(
             "y = local.Soft(x, one)",
-            functions=f'<domain: "local", opset_import: ["": 17]> Soft (v, one) => (w) {{ {SOFTPLUS.format("v", "w")} }}',
+            functions='<domain: "local", opset_import: ["": 17]> Soft (v, one) => (w)'
+            f" {{ {SOFTPLUS.format('v', 'w')} }}",
         ),
         softplus(X),
     ),
