@@ -120,7 +120,8 @@ class Watch:
         with rewound(step):
             if self._scaler is None:
                 rehearsal = rehearse(step) if self._has_room else None
-                guilty = peers is None or bool(health.names("loss")) or bool(rehearsal and rehearsal.recorder.failed)
+                own_loss = bool(health.names("loss")) and not step.cautious  # else an earlier update may be to blame
+                guilty = peers is None or own_loss or bool(rehearsal and rehearsal.recorder.failed)
             else:
                 guilty = any(kind != "gradient" for kind, _ in health.faults)
                 guilty = guilty or rehearse(step, with_updates=step.cautious).recorder.failed

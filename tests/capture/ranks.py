@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import nanhunt
 from tests.capture.situations import Net, make_batch
 
-SCENARIOS = ("skip", "raise", "scaler", "no_sync", "loss only", "after the cap")
+SCENARIOS = ("skip", "raise", "scaler", "no_sync", "loss only", "after the cap", "two updates")
 
 
 def train(scenario, rank, folder):
@@ -35,16 +35,17 @@ def train(scenario, rank, folder):
         updates = scenario != "no_sync" or index % 2
         try:
             with watch.step(batch), nullcontext() if updates else model.no_sync():
-                with torch.autocast("cpu", torch.float16, enabled=scenario == "scaler"):
-                    loss = F.mse_loss(model(batch["x"]), batch["y"])
-                if is_bad and scenario == "loss only":
-                    loss = loss + torch.inf
-                scaler.scale(loss).backward()
-                dist.all_reduce(loss.detach().clone())  # as for a log line
-                if updates:
-                    scaler.step(optimizer)
-                    scaler.update()
-                    optimizer.zero_grad()
+                for _ in range(1 + (scenario == "two updates")):
+                    with torch.autocast("cpu", torch.float16, enabled=scenario == "scaler"):
+                        loss = F.mse_loss(model(batch["x"]), batch["y"])
+                    if is_bad and scenario == "loss only":
+                        loss = loss + torch.inf
+                    scaler.scale(loss).backward()
+                    dist.all_reduce(loss.detach().clone())  # as for a log line
+                    if updates:
+                        scaler.step(optimizer)
+                        scaler.update()
+                        optimizer.zero_grad()
         except nanhunt.NonFiniteStep as error:
             raised.append(str(error))
         states.append(copy.deepcopy([dict(net.named_parameters()), optimizer.state_dict()["state"]]))

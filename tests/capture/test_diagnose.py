@@ -72,7 +72,7 @@ def test_a_fault_in_a_custom_backward_is_blamed_on_its_function(tmp_path):
     [
         lambda out: out.square().mean(),
         lambda out: F.binary_cross_entropy(out.sigmoid(), torch.ones(8, 2)),
-        lambda out: torch.distributions.Normal(out, 1.0).entropy().mean(),
+        lambda out: torch.distributions.Normal(out, 1.0, validate_args=True).entropy().mean(),
     ],
 )
 def test_bad_rows_are_given_as_the_users_ids(loss, tmp_path):

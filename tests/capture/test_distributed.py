@@ -35,7 +35,7 @@ def test_ranks_stay_equal_and_only_the_guilty_one_captures(scenario, folder):
     assert (manifest.rank, manifest.step) == (1, 8)
 
 
-@pytest.mark.parametrize("scenario", ["skip", "raise", "scaler", "after the cap"])
+@pytest.mark.parametrize("scenario", ["skip", "raise", "scaler", "after the cap", "two updates"])
 def test_all_ranks_skip_together(scenario, folder):
     for rank in seen(folder, scenario):
         assert rank["failures"] == (2 if scenario == "after the cap" else 1)

@@ -59,6 +59,17 @@ def test_lightning(settings, tmp_path):
     assert not torch._C._len_torch_function_stack()
 
 
+def test_lightning_under_ddp(tmp_path):
+    """DDP calls the module with its forward pointed at the training step."""
+    callback = WatchCallback(tmp_path, "skip")
+    try:
+        fit([1.0, 0.0, 1.0], [callback], strategy="ddp", devices=1)
+    finally:
+        torch.distributed.destroy_process_group()
+    (path,) = callback.watch.captures
+    assert nanhunt.diagnose(path).culprits[0].source.code.endswith("# the fault")
+
+
 class LogOfSoftmaxTrainer(transformers.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         sharpness = inputs.pop("sharpness")

@@ -1,5 +1,6 @@
 """A tape must compute what the step computed."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,7 +17,7 @@ from tests.capture.situations import SITUATIONS, captured, make_batch, start
 
 def with_gain(backend, gain):
     batch = backend.recorded_batch
-    return type(batch)(batch.inputs | {"gain": batch.inputs["gain"] + gain})
+    return type(batch)(batch.inputs | {"gain": np.array(gain, np.float32)})
 
 
 @pytest.mark.parametrize("name", SITUATIONS)

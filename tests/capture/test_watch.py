@@ -283,7 +283,7 @@ def test_the_log_keeps_no_activation_alive(tmp_path):
     "loss",
     [
         lambda out: F.binary_cross_entropy(out.sigmoid(), torch.ones(8, 2)),
-        lambda out: torch.distributions.Normal(out, 1.0).entropy().mean(),
+        lambda out: torch.distributions.Normal(out, 1.0, validate_args=True).entropy().mean(),
     ],
 )
 def test_an_error_over_a_nan_is_a_failing_step(loss, tmp_path):

@@ -73,7 +73,9 @@ class TapeBackend(TorchBackend):
         self.recorded_batch = batch = self._batch()
         specs = (InputSpec(name, array.dtype, array.shape) for name, array in batch.inputs.items())
         self.signature = Signature(tuple(specs), np.dtype(self.weights.float_dtype or "float32"))
-        self.recorded_failure = None if manifest.live else manifest.symptom or "it failed"
+        self.recorded_failure = (
+            None if manifest.live else f"In training, step {manifest.step} failed: {manifest.symptom}."
+        )
         self.recorded_history = manifest.history
         self.decisions = [] if manifest.live else self._whereabouts()
         self.not_checked = self._notes = [*manifest.notes, *self._limits()]
