@@ -65,7 +65,7 @@ def main() -> None:
         page.locator(".examples").wait_for()
         save_down_to(page, page.locator(".examples"), "form.png")
         report = run_example(page, url, "softplus")
-        save_down_to(page, report.locator(".culprit .side-by-side"), "report.png")
+        save_down_to(page, report.locator(".culprit"), "report.png")
         run_example(page, url, "gan").locator("#magnitudes .card").screenshot(path=HERE / "magnitudes.png")
 
 

@@ -95,7 +95,7 @@ def distribution(evidence: Evidence) -> Chart | None:
     def height(count: int) -> float:  # logarithmic, or one bad element among millions would not show
         return round(math.log(2 * count) / math.log(2 * tallest), 4)
 
-    inside, outside = Line("the rest", "bar", []), Line("unsafe values", "bad-bar", [])
+    inside, outside = Line("the rest", "bar", []), Line("✕ unsafe values", "bad-bar", [])
     for index, ((start, end), count) in enumerate(zip(pairwise(edges), histogram.counts, strict=True)):
         if count > 0:
             text = f"{counted(count, 'element')} from {number(start)} to {number(end)}"

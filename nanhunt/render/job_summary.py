@@ -9,6 +9,7 @@ from nanhunt.report import Culprit, Report, Run
 _SIGNS = {"failing": "❌", "healthy": "✅", "not_reproduced": "⚠️"}
 _INLINE_MARKUP = re.compile(r"[\\`*_\[\]<>&|~$#]")
 _BLOCK_OPENER = re.compile(r"^(\d*)([-+=.)])")
+_CODE_WORD = re.compile(r"\(?`[^`]+`('s)?[.,:;)]*")
 _SELF_LINKING = re.compile(r"://|www\.|@", re.IGNORECASE)
 
 
@@ -47,10 +48,16 @@ def _folded(title: str, texts: Iterable[str]) -> Iterator[str]:
 
 
 def _text(text: str) -> str:
-    """Prose that stays prose. Escapes do not stop links and mentions, so those words are set as code."""
-    words = wording.one_line(text).split()
-    escaped = [_code(word) if _SELF_LINKING.search(word) else _INLINE_MARKUP.sub(r"\\\g<0>", word) for word in words]
-    return _BLOCK_OPENER.sub(r"\1\\\2", " ".join(escaped))
+    """Prose that stays prose, but for single words in backticks."""
+    return _BLOCK_OPENER.sub(r"\1\\\2", " ".join(map(_word, wording.one_line(text).split())))
+
+
+def _word(word: str) -> str:
+    if _CODE_WORD.fullmatch(word):
+        return word
+    if _SELF_LINKING.search(word):  # escapes do not stop links and mentions
+        return _code(word)
+    return _INLINE_MARKUP.sub(r"\\\g<0>", word)
 
 
 def _code(text: str) -> str:
@@ -60,7 +67,7 @@ def _code(text: str) -> str:
 
 def _block(code: str, language: str = "python") -> str:
     fence = _fence(code, 3)
-    return f"{fence}{language}\n{wording.printable(code.rstrip())}\n{fence}"
+    return "\n".join([fence + language, wording.printable(code).removesuffix("\n"), fence])
 
 
 def _fence(text: str, shortest: int) -> str:

@@ -159,8 +159,8 @@ def movements(fix: Fix) -> list[str]:
 def facts(culprit: Culprit, run: Run) -> list[tuple[str, str]]:
     """The evidence as labelled lines."""
     evidence = culprit.evidence
-    tensors = [("operand", values) for values in evidence.operands]
-    tensors += [("result", evidence.result)] if evidence.result else []
+    tensors = [("in", values) for values in evidence.operands]
+    tensors += [("out", evidence.result)] if evidence.result else []
     lines = [(role, _tensor(values)) for role, values in tensors]
     lines += [("rows", rows(culprit, run)), ("path", path(evidence.path)), ("also at", listed(evidence.also_at, 4))]
     lines += [("note", note) for note in evidence.notes]
@@ -168,7 +168,7 @@ def facts(culprit: Culprit, run: Run) -> list[tuple[str, str]]:
 
 
 def _tensor(values: Values) -> str:
-    text = f"{values.name} {tensor_type(values)}: {', '.join(contents(values))}"
+    text = f"{values.name}, {tensor_type(values)}: {', '.join(contents(values))}"
     return f"{text}; at the fault {at_fault(values)}" if values.at_fault else text
 
 

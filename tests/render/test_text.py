@@ -78,6 +78,7 @@ def test_markdown_holds_the_finding():
     text = render.markdown(reports.failing())
     assert text.startswith("## ❌ Failing: `model.pt`\n")
     assert f"+{reports.SNIPPET}\n```" in text
+    assert "- **note:** `exp` passes" in text
     assert "<summary>Risks (1)</summary>" in text
 
 

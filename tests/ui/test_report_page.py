@@ -46,6 +46,9 @@ def test_a_fix_is_copied_exactly(page, show):
     show(render.html(report))
     page.get_by_role("button", name="Copy").first.press("Enter")
     assert clipboard(page) == snippet
+    page.get_by_text("As a patch").press("Enter")
+    page.locator(".folded[open]").get_by_role("button", name="Copy").press("Enter")
+    assert clipboard(page) == report.culprits[0].fixes[0].diff
 
 
 def test_a_fix_that_was_not_verified_is_not_called_so(page, show):

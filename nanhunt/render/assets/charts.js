@@ -74,8 +74,10 @@ function drawAnnotations(plot, chart) {
   }
   const arm = px(3.5);
   for (const { points, style } of chart.lines.toReversed()) {
-    const crosses = points.filter(inView).filter(([, level]) => level === chart.non_finite_at).flatMap(([at, level]) => {
-      const [x, y] = [toX(at), toY(level)];
+    const isBadBar = style === "bad-bar";
+    const marked = points.filter(inView).filter(([, level]) => isBadBar || level === chart.non_finite_at);
+    const crosses = marked.flatMap(([at, level]) => {
+      const [x, y] = [toX(at), toY(level) - (isBadBar ? 2 * arm : 0)];
       return [[x - arm, y - arm, x + arm, y + arm], [x - arm, y + arm, x + arm, y - arm]];
     });
     stroke(ctx, style === "repaired" || document.querySelector("header.healthy") ? "good" : "bad", [], ...crosses);
