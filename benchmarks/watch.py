@@ -68,11 +68,11 @@ def _measure(workload: Workload, device: str, pairs: int) -> Overhead:
     with tempfile.TemporaryDirectory() as folder:
         watch = nanhunt.watch(model, optimizer, out=folder)
         timed(watch.step(batch))  # the first step makes the optimizer's state
-        plain, watched = [], []
+        plain: list[float] = []
+        watched: list[float] = []
         for pair in range(pairs):
-            turns = [(plain, nullcontext()), (watched, watch.step(batch))]
-            for times, context in turns[:: 1 if pair % 2 else -1]:
-                times.append(timed(context))
+            for is_watched in (True, False) if pair % 2 else (False, True):
+                (watched if is_watched else plain).append(timed(watch.step(batch) if is_watched else nullcontext()))
     ratio = statistics.median(slow / fast for slow, fast in zip(watched, plain, strict=True))
     return Overhead(statistics.median(plain), statistics.median(watched), ratio)
 
