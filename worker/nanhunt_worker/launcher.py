@@ -84,6 +84,7 @@ class Launcher:
     def _open(self) -> None:
         environment = {name: value for name, value in os.environ.items() if PASSED_ON.fullmatch(name)}
         environment |= {"USER": "nanhunt", "ORT_DISABLE_TELEMETRY": "1"}
+        environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads starve each other on a shared node
         if self._settings.device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""
         mode = "unconfined" if self._settings.allow_unconfined else "confined"
