@@ -127,7 +127,9 @@ def classify(suspect: Suspect, view: Closeup) -> tuple[str, str | None]:
         large = max(incoming, _largest(view)[1]) > dtypes.limits(view.dtype).largest ** 0.5
         return (
             ("gradient-overflow", _largest(view)[0])
-            if large or kind in (*ops.PRODUCTS, *_LINEAR)
+            if large
+            or kind in (*ops.PRODUCTS, *_LINEAR)
+            or (event.site.meaning and not any(each.nan for each in view.backward.outputs))
             else ("singular-gradient", first)
         )
     if singular:

@@ -63,7 +63,7 @@ class Setup:
     batch: Batch
     options: Options
     rows: tuple[int, ...] | None = None  # each sample's number in the uploaded batch, once some have been dropped
-    _shadows: dict[str, Trace | None] = field(default_factory=dict, init=False)
+    shadows_so_far: dict[str, Trace | None] = field(default_factory=dict, init=False)
 
     def run(self, probe: Probe = Probe()) -> Trace:  # noqa: B008 - it is frozen
         self.lab.runs += 1
@@ -80,9 +80,9 @@ class Setup:
 
     def shadow(self, narrow: str) -> Trace | None:
         """The same run in the next wider type, if there is one and it runs."""
-        if narrow not in self._shadows:
-            self._shadows[narrow] = self._run_shadow(narrow)
-        return self._shadows[narrow]
+        if narrow not in self.shadows_so_far:
+            self.shadows_so_far[narrow] = self._run_shadow(narrow)
+        return self.shadows_so_far[narrow]
 
     def but(self, **changes: Any) -> Setup:
         return replace(self, **changes)

@@ -58,7 +58,11 @@ def _follow(view: Closeup, reading: Reading, offends: Callable[[Array], Array], 
         }
         carriers = [name for name, each in tensors.items() if offends(as_real(each)).any()]
         passes_on = event.site.meaning is not None or event.site.kind in ops.KEEPS_SIGN
-        stops = not passes_on or event.site.kind in ("sub", "rsub", "softmax", "sigmoid", "exp", "relu", "neg")
+        stops = (
+            not passes_on
+            or (event.site.kind == "neg" and what != "0")
+            or event.site.kind in ("sub", "rsub", "softmax", "sigmoid", "exp", "relu", "log")
+        )
         if not carriers or stops or not event.operands[carriers[0]].producer:
             source = carriers and not stops and event.operands[carriers[0]].origin
             note = f"received {what} from {source.name}" if source and source.name else _why(event, what)
@@ -72,9 +76,16 @@ def _why(event: Event, what: str) -> str:
     operand = next(iter(event.operands.values()), None)
     if what == "0" and operand and kind in ("softmax", "sigmoid", "exp", "prod", "cumprod", "det", "linalgdet"):
         return f"rounded to 0 in {dtype}, from values between {number(operand.low)} and {number(operand.high)}"
+    if kind == "dequantizelinear":
+        return f"gave {what}, which may be a small value that quantisation rounded away"
     if operand and operand.dtype not in dtypes.FLOATS:
-        origins = (each.origin for each, _, _ in tensors_upstream(event))
-        return f"received {what} from {next((each.name for each in origins if each), 'whole numbers')}"
+        inputs = (
+            each.origin.name for each, _, _ in tensors_upstream(event) if each.origin and each.origin.kind == "input"
+        )
+        return f"received {what} from {next(inputs, 'whole numbers')}"
+    if what == "0" and kind in ("add", "sub", "rsub", "log") and dtype in dtypes.HALVES:
+        reason = "its operand is exactly 1" if kind == "log" else "its operands cancel exactly"
+        return f"gave 0, since {reason} once rounded to {dtype}"
     if kind in ("sub", "rsub") and operand and operand.magnitude and what != "0":
         size = max(each.magnitude for each in event.operands.values())
         return f"gave {what}, as the difference of values up to {number(size)}"

@@ -25,6 +25,7 @@ class Backend(ABC):
     not_checked: Sequence[str] = ()
     decisions: Sequence[str] = ()
     may_widen_outputs = True
+    weight_editing: str  # a snippet in which {change}, indented once, alters the array `value` for each of {names}
 
     # Only a recording of a step has these.
     recorded_batch: Batch | None = None

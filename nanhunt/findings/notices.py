@@ -8,14 +8,14 @@ from nanhunt import dtypes
 from nanhunt.analysis import tensors, training
 from nanhunt.analysis.births import is_birth
 from nanhunt.analysis.lab import Setup
+from nanhunt.analysis.outputs import WRONG
+from nanhunt.analysis.silent import drift
 from nanhunt.analysis.words import count, listed, number
 from nanhunt.findings.evidence import brief_place
 from nanhunt.graph import vocabulary as ops
 from nanhunt.graph.expr import Call, Var, walk
 from nanhunt.graph.expr import number as constant
 from nanhunt.graph.model import LOSS, Site
-from nanhunt.repair.silent import drift
-from nanhunt.repair.trial import WRONG
 from nanhunt.report import Notice
 from nanhunt.trace import Event
 

@@ -37,7 +37,7 @@ _HEADLINES = {
     "singular-gradient": "{op} received {value}, where its slope is not finite",
     "gradient-overflow": "the gradient of {op} overflowed {dtype}",
     "poisoned-statistics": "{op} overflowed its running statistics",
-    "optimizer-epsilon": "{optimizer}'s eps of {eps} is 0 in {dtype}",
+    "optimizer-epsilon": "{optimizer}'s eps{eps} is 0 in {dtype}",
     "update-overflow": "{optimizer}'s update overflowed {dtype}",
     "divergence": "training diverged",
 }
@@ -114,7 +114,7 @@ def headline(fault: Fault) -> str:
         dtype=fault.view.dtype if fault.view else reading and reading.dtype,
         value=value,
         optimizer=options.optimizer,
-        eps=number(training.DEFAULT_EPS if options.eps is None else options.eps),
+        eps="" if options.eps == 0 else f" of {number(options.eps or training.DEFAULT_EPS)}",
     )
 
 
@@ -161,10 +161,19 @@ def _about_op(fault: Fault) -> list[str]:
     op, sentences = view.event.site.label, []
     if fault.cause == "rejected-value" and trace.raised:
         return [f"`{op}` raised: {trace.raised.message}"]
-    reading = view.event.operands.get(fault.offender or "")
-    if fault.cause in ("overflow", "gradient-overflow") and reading:
-        size = reading.finite_magnitude if reading.dtype in dtypes.FLOATS else 0
-        given = f"received values up to {number(size)}, and its" if size else "gave a value that is too large: its"
+    operand = view.operands.get(fault.offender or next(iter(view.operands), ""))
+    epsilon = view.operands.get("eps", view.operands.get("epsilon"))
+    if (
+        fault.cause == "undefined-result"
+        and isinstance(epsilon, float)
+        and epsilon < dtypes.limits(view.dtype).smallest
+    ):
+        sentences.append(f"Its epsilon is 0 in {view.dtype}, so it divides by 0 wherever the values do not vary.")
+    if fault.cause in ("overflow", "gradient-overflow") and isinstance(operand, np.ndarray):
+        values = as_real(operand)
+        low, high = (float(bound(values, where=np.isfinite(values), initial=0)) for bound in (np.min, np.max))
+        size = max(high, -low)
+        given = f"received values {f'up to {number(high)}' if high >= -low else f'down to {number(low)}'}, and its"
         constants = [each for each in view.operands.values() if isinstance(each, float) and size < abs(each) < math.inf]
         if constants:
             given = f"was given the constant {number(max(constants, key=abs))}, and its"

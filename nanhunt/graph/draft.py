@@ -31,6 +31,11 @@ class Draft:
             raise EditError("the loss lies outside the model" if site_id == LOSS else "an earlier fix removed the op")
         return self.sites[site_id]
 
+    def output_slot(self) -> tuple[str, str]:
+        if self.graph.first_output is None:
+            raise EditError("the model's first output could not be found in its graph")
+        return self.graph.first_output
+
     def users(self, value: str) -> list[Site]:
         return [self.sites[user] for user in sorted(self._users[value])]
 

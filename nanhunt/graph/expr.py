@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -134,3 +135,18 @@ def number(expr: Expr) -> float | None:
     if isinstance(expr, Const) and isinstance(expr.value, int | float):
         return float(expr.value)
     return None
+
+
+def repeated(expr: Expr) -> list[Expr]:
+    """The parts that would be written more than once, the innermost first."""
+    uses, order = Counter[Expr](), []
+
+    def visit(part: Expr) -> None:
+        uses[part] += 1
+        if uses[part] == 1:
+            for arg in part.args if isinstance(part, Call | Again) else ():
+                visit(arg)
+            order.append(part)
+
+    visit(expr)
+    return [part for part in order if uses[part] > 1 and not isinstance(part, Const)]

@@ -56,6 +56,15 @@ class Site:
         return ((name, operand.value) for name, operand in self.operands.items() if isinstance(operand, Ref))
 
 
+@dataclass(frozen=True)
+class Channel:
+    """One variable that a loop carries, or that a branch returns. All that flows through it has one type."""
+
+    owner: str  # the site of the loop or the branch
+    writers: tuple[tuple[str, str], ...]  # as (site, operand): the initial value, and what each body returns
+    values: tuple[str, ...]  # the result, and what a loop's body is given
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """Sites in the order of execution. Each scope ends with a site that returns its results."""
@@ -66,6 +75,7 @@ class Graph:
     first_output: tuple[str, str] | None = None  # the site and operand through which the first output leaves
     dtypes: dict[str, str] = field(default_factory=dict)  # of tensor values; each run adds what it sees
     tensors: Mapping[str, Array] = field(default_factory=dict)  # weights that an edit has replaced, by name
+    channels: tuple[Channel, ...] = ()
 
     @cached_property
     def by_id(self) -> dict[str, Site]:
@@ -124,12 +134,27 @@ class Graph:
     def dtype(self, operand: Expr) -> str | None:
         return self.dtypes.get(operand.value) if isinstance(operand, Ref) else None
 
+    @cached_property
+    def _passages(self) -> list[tuple[str, str]]:
+        """(from, to) for each way that a value goes round a loop or out of a branch."""
+        written = ((self.by_id[site].operands[name], each) for each in self.channels for site, name in each.writers)
+        return [(ref.value, value) for ref, each in written if isinstance(ref, Ref) for value in each.values]
+
+    def through_channels(self, values: Iterable[str], backward: bool = False) -> list[str]:
+        """These values, and those that they become, or came from, without being computed anew."""
+        found = list(values)
+        for value in found if self.channels else ():
+            ends = (passage[not backward] for passage in self._passages if passage[backward] == value)
+            found += [each for each in ends if each not in found]
+        return found
+
     def before(self, site: Site) -> list[Site]:
-        found = (self.producer.get(value) for _, value in site.refs())
+        found = map(self.producer.get, self.through_channels((value for _, value in site.refs()), backward=True))
         return [each for each in found if each and not each.plumbing]
 
     def after(self, site: Site) -> list[Site]:
-        return [user for value in site.outputs for user in self.users.get(value, ()) if not user.plumbing]
+        found = (user for value in self.through_channels(site.outputs) for user in self.users.get(value, ()))
+        return [each for each in found if not each.plumbing]
 
     def around(self, start: Iterable[Site], up: int = 0, down: int = 0) -> list[Site]:
         """These sites, and those within so many steps upstream or downstream, nearest first."""

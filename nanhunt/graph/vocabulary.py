@@ -21,6 +21,7 @@ REDUCTIONS = frozenset({"sum", "mean", "prod", "amax", "logsumexp", "norm"})
 
 # These take (x, dim).
 softmax, log_softmax, cumsum, cumprod = (partial(call, op) for op in ("softmax", "log_softmax", "cumsum", "cumprod"))
+logcumsumexp = partial(call, "logcumsumexp")
 
 # On the last two dimensions. `ramp(x, slope)` is a diagonal matrix of x's size that holds 1, 1 + slope, 1 + 2 slope...
 det, logabsdet, transpose, ramp = (partial(call, op) for op in ("det", "logabsdet", "transpose", "ramp"))

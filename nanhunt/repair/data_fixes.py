@@ -34,11 +34,6 @@ _INITIALISE = """\
 # Where {name} is made, start from zeros: torch.empty and np.empty return raw memory.
 buffer = torch.zeros({shape})
 # Or cut the buffer to the rows that were written."""
-_REPLACE = """\
-state = torch.load("checkpoint.pt")
-for name in {names!r}:
-    value = state[name]
-    {assignment}"""
 
 
 def input_trials(fault: Fault) -> Iterator[Trial]:
@@ -74,12 +69,12 @@ def weight_trials(fault: Fault) -> Iterator[Trial]:
     edits = tuple(_sound_weight(fault, suspect) for suspect in (fault.suspect, *fault.peers))
     names = [edit.name for edit in edits]
     if fault.cause == "uninitialised-weight":
-        assignment = "state[name] = torch.randn_like(value) / value.shape[-1] ** 0.5  # and initialise it in __init__"
+        change = "value[...] = np.random.normal(0, 0.02, value.shape)  # and initialise it where it is made"
     else:
-        sound = "value >= 0" if fault.cause == "negative-variance" else "value.isfinite()"
-        sound = "value.half().isfinite()" if fault.cause == "cast-overflow" else sound
-        assignment = f"sound = {sound}\n    value[~sound] = value[sound].median() if sound.any() else 0.0"
-    snippet = _REPLACE.format(names=names, assignment=assignment)
+        tests = {"negative-variance": "value >= 0", "cast-overflow": "abs(value) <= 65504"}
+        change = f"sound = {tests.get(fault.cause, 'np.isfinite(value)')}\n    "
+        change += "value[~sound] = np.median(value[sound]) if sound.any() else 0.0"
+    snippet = fault.setup.backend.weight_editing.format(names=names, change=change)
     trial = Trial(fault, RULES["replace-weights"], lambda setup: setup.edited(edits), edits, snippet=snippet)
     yield _run(trial, f"With new values in {listed(names, 3)}")
 

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 
+from nanhunt import dtypes
 from nanhunt.analysis.fault import Fault
 from nanhunt.graph.edits import Edit
 from nanhunt.repair.trial import Trial, try_candidate
 from nanhunt.repair.widening import widen
-from nanhunt.rules.candidates import exact_candidates, guard_candidates
+from nanhunt.rules.candidates import exact_candidates, guard_candidates, roundabout_candidates
 from nanhunt.rules.rule import Candidate
 
 MAX_EXACT, MAX_GUARDS = 12, 24
@@ -21,20 +22,22 @@ _TYPE_IS_NOT_THE_CAUSE = (
 )
 
 
-def op_trials(fault: Fault, earlier: Trial | None, widened: Iterator[Trial] | None) -> Iterator[Iterable[Trial]]:
-    """In tiers. `earlier` mended the same fault in another layer, and `widened` are widenings already under way."""
+def op_trials(fault: Fault, earlier: Trial | None) -> Iterator[Iterable[Trial]]:
+    """In tiers. `earlier` mended the same fault in another layer."""
     if earlier and earlier.rule.name != "widen":
         yield _in_every_layer(fault, earlier)
     exact = _trials(fault, islice(exact_candidates(fault.scene), MAX_EXACT))
     guards = _trials(fault, islice(guard_candidates(fault.scene), MAX_GUARDS)) if fault.silent is None else iter(())
-    wider = widened or (iter(()) if fault.cause in _TYPE_IS_NOT_THE_CAUSE else widen(fault))
+    wider = iter(()) if fault.cause in _TYPE_IS_NOT_THE_CAUSE else widen(fault)
     # On the edge of a domain, float64 only moves the edge: the next batch lands on it again.
     on_the_edge = fault.scene.dtype == "float32" and fault.cause in (
         "outside-domain",
         "singular-gradient",
         "rejected-value",
     )
-    yield from (exact, guards, wider) if on_the_edge else (chain(exact, wider), guards)
+    roundabout = _trials(fault, islice(roundabout_candidates(fault.scene), MAX_EXACT))
+    faithful = (exact, wider, roundabout) if fault.scene.dtype in dtypes.HALVES else (exact, roundabout, wider)
+    yield from (chain(exact, roundabout), guards, wider) if on_the_edge else (chain(*faithful), guards)
 
 
 def _trials(fault: Fault, candidates: Iterable[Candidate]) -> Iterator[Trial]:

@@ -28,7 +28,7 @@ def optimizer_trials(fault: Fault) -> list[Trial]:
     if fault.cause == "divergence" and not fault.setup.trace.step:
         return trials  # a recording begins after the damage, which no setting undoes
     if fault.cause == "optimizer-epsilon":
-        for eps in (1e-4, 1e-3):
+        for eps in (1e-4, 1e-3) if fault.setup.narrowest == "float16" else (training.DEFAULT_EPS, 1e-4):
             trials.append(_trial(fault, "optimizer-epsilon", eps=eps))
             if not trials[-1].rejected:
                 break

@@ -7,13 +7,14 @@ from nanhunt.analysis.births import find_suspects
 from nanhunt.analysis.blame import blame
 from nanhunt.analysis.fault import Fault
 from nanhunt.analysis.lab import Setup
+from nanhunt.analysis.outputs import WRONG
 from nanhunt.analysis.samples import find_rows
+from nanhunt.analysis.silent import drift, find_silent_fault
 from nanhunt.graph.edits import EditError
 from nanhunt.repair.data_fixes import input_trials, weight_trials
 from nanhunt.repair.op_fixes import op_trials
 from nanhunt.repair.option_fixes import loss_scale_trials, master_weights, optimizer_trials
-from nanhunt.repair.silent import drift, find_silent_fault
-from nanhunt.repair.trial import WRONG, Trial
+from nanhunt.repair.trial import Trial
 from nanhunt.repair.verify import NotVerified
 from nanhunt.report import Repair
 
@@ -47,7 +48,7 @@ class Search:
 
     def _solve(self, setup: Setup, done: list[Step]) -> Plan:
         self.lab.enter("blaming")
-        fault, widened = self._next_fault(setup, done)
+        fault = self._next_fault(setup, done)
         if fault is None:
             return self._finish(done, setup) if done else Plan([], setup)
         same = (step for step in done if (step.fault.identity, step.fault.cause) == (fault.identity, fault.cause))
@@ -55,7 +56,7 @@ class Search:
             find_rows(fault)
         tried: list[Trial] = []
         plans = []
-        tiers = self._tiers(fault, earlier.chosen if earlier else None, widened) if len(done) < MAX_FAULTS else iter(())
+        tiers = self._tiers(fault, earlier.chosen if earlier else None) if len(done) < MAX_FAULTS else iter(())
         for trial in self._passing(tiers, tried):
             plans.append(plan := self._solve(trial.after, [*done, Step(fault, trial, tried)]))
             if plan.repair:
@@ -74,15 +75,15 @@ class Search:
             return not self.start.backend.unverifiable
         return plan.steps[-1].fault.suspect.key not in {each.key for each in find_suspects(before, before.trace)}
 
-    def _next_fault(self, setup: Setup, done: list[Step]) -> tuple[Fault | None, Iterator[Trial] | None]:
+    def _next_fault(self, setup: Setup, done: list[Step]) -> Fault | None:
         if not setup.trace.clean:
-            return blame(setup), None
+            return blame(setup)
         last = done[-1].chosen if done else None
         if last and last.rule.kind in ("exact", "precision") and not last.rule.extends and last.deviation is not None:
-            return None, None  # its trial has just compared it with the wide run
-        return find_silent_fault(setup) or (None, None)
+            return None  # its trial has just compared it with the wide run
+        return find_silent_fault(setup)
 
-    def _tiers(self, fault: Fault, earlier: Trial | None, widened: Iterator[Trial] | None) -> Iterator[Iterable[Trial]]:
+    def _tiers(self, fault: Fault, earlier: Trial | None) -> Iterator[Iterable[Trial]]:
         if fault.phase == "input":
             yield input_trials(fault)
         elif fault.phase == "weights":
@@ -92,7 +93,7 @@ class Search:
         else:
             if fault.cause == "gradient-overflow":
                 yield loss_scale_trials(fault)
-            yield from op_trials(fault, earlier, widened)
+            yield from op_trials(fault, earlier)
             if fault.cause in ("gradient-overflow", "poisoned-statistics"):
                 yield master_weights(fault)
 

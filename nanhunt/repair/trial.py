@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from nanhunt.analysis.births import Suspect, find_suspects, is_birth, raised_over_a_value
-from nanhunt.analysis.closeup import is_floats
 from nanhunt.analysis.fault import Fault
 from nanhunt.analysis.lab import Setup
+from nanhunt.analysis.outputs import CLOSE, NEGLIGIBLE, WRONG, float_outputs, output_error
 from nanhunt.analysis.words import number
 from nanhunt.batch.model import Array
 from nanhunt.distance import as_real, relative_error
@@ -22,9 +22,7 @@ from nanhunt.rules.catalogue import TOO_LARGE
 from nanhunt.rules.rule import Candidate, Rule
 from nanhunt.trace import Probe, Trace
 
-CLOSE, WRONG = 0.02, 0.1  # relative L2 of outputs: a good fix stays within the first, and none may pass the second
 GRADIENTS_CLOSE, GRADIENTS_WRONG = 0.05, 0.5
-_NEGLIGIBLE = 1e-3  # a result this small is compared absolutely
 
 
 @dataclass(eq=False)
@@ -94,20 +92,10 @@ def try_candidate(fault: Fault, candidate: Candidate) -> Trial:
         fault, candidate.rule, lambda setup: setup.edited(candidate.edits), candidate.edits, candidate.variant
     )
     if trial.begin():
-        _Comparison(trial).judge()
+        _Comparison(trial).judge(cautious=candidate.unproven or candidate.rule.kind == "guard")
         if candidate.unproven and trial.deviation is None:
             trial.rejected = "There was no sound result to show that it leaves the function unchanged."
     return trial
-
-
-def float_outputs(trace: Trace) -> list[Array]:
-    """Indices and flags jump with the last bit of a score, so they are compared only if there is nothing else."""
-    return [each for each in trace.outputs if is_floats(each)] or trace.outputs
-
-
-def output_error(got: Sequence[Array], wanted: Sequence[Array], floor: float = _NEGLIGIBLE) -> float | None:
-    errors = [relative_error([pair], floor) for pair in zip(got, wanted, strict=False)]
-    return max((each for each in errors if each is not None), default=None)
 
 
 class _Comparison:
@@ -118,7 +106,8 @@ class _Comparison:
         self.trace = trial.after.trace
         self.said: list[str] = []
 
-    def judge(self) -> None:
+    def judge(self, cautious: bool) -> None:
+        """`cautious`, for a fix that may change the function: see also what it does to later ops and gradients."""
         trial, fault = self.trial, self.fault
         shadow = self._shadow() if trial.rule.kind != "guard" and (not trial.rule.extends or fault.silent) else None
         if shadow:
@@ -131,6 +120,8 @@ class _Comparison:
         if not trial.rejected and trial.deviation is None and trial.rule.kind == "guard":
             self._compare_at_the_op()
         if not trial.rejected:
+            self._check_products()
+        if not trial.rejected and cautious:
             self._check_side_effects()
         trial.measured = (
             " ".join(self.said) or "No result of the failing run was sound, so there was nothing to compare with."
@@ -171,7 +162,7 @@ class _Comparison:
         error, gradient_error = output_error(float_outputs(got), float_outputs(wanted)), None
         if got.gradients and wanted.gradients:
             pairs = ((got.gradients.get(name, np.zeros_like(each)), each) for name, each in wanted.gradients.items())
-            gradient_error = relative_error(pairs, _NEGLIGIBLE)
+            gradient_error = relative_error(pairs, NEGLIGIBLE)
         self._record(error, gradient_error, what)
 
     def _record(self, error: float | None, gradient_error: float | None, what: str) -> None:
@@ -191,14 +182,15 @@ class _Comparison:
         elif not close:
             trial.flaws.append(moved)
 
-    def _check_side_effects(self) -> None:
+    def _check_products(self) -> None:
         trial, trace = self.trial, self.trace
         if trace.clean and any(
             each.nan for event in trace.events if event.site.kind in ops.PRODUCTS for each in event.outputs
         ):
             trial.flaws.append("a NaN still passes through a matrix product")
-        if trial.rule.kind != "guard":
-            return
+
+    def _check_side_effects(self) -> None:
+        trial, trace = self.trial, self.trace
         known = {each.key for each in find_suspects(self.setup, self.setup.trace)}
         if any(each.key not in known and each.event and is_birth(each.event) for each in trial.remaining):
             trial.flaws.append("a later op fails")
@@ -207,6 +199,13 @@ class _Comparison:
             had_none = {each.name for each in sound.results if each.kind == "gradient" and not each.reading.magnitude}
             if lost := [name for name in idle if name not in had_none]:
                 trial.flaws += [f"the gradient of {name} is 0" for name in lost]
+        # Where a wider type shows the true result, the reader should know how far a guard is from it.
+        shadow = self.setup.shadows_so_far.get(self._narrow())
+        if shadow and shadow.clean and trace.clean and trial.rule.kind == "guard":
+            if idle and len(idle) == sum(each.kind == "gradient" for each in trace.results):
+                trial.rejected = "It makes every gradient 0, though the true ones are finite."
+            elif (error := output_error(float_outputs(trace), float_outputs(shadow)) or 0.0) > WRONG:
+                self.said.append(f"The whole output is {min(error, 99):.0%} from the one in {WIDER[self._narrow()]}.")
 
 
 def _where_they_agree(narrow: Array, wide: Array) -> Array:

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from nanhunt.analysis.lab import Setup
+from nanhunt.analysis.outputs import CLOSE, float_outputs, output_error
 from nanhunt.batch import bind, read_entries, write_batch
 from nanhunt.errors import BadInput
 from nanhunt.graph.edits import EditError
-from nanhunt.repair.trial import CLOSE, float_outputs, output_error
 from nanhunt.report import Repair
 
 

@@ -5,7 +5,7 @@ is right, and then whatever it can do without is dropped.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterator, Set
 
 from nanhunt import dtypes
 from nanhunt.analysis.fault import Fault
@@ -13,7 +13,7 @@ from nanhunt.graph import vocabulary as ops
 from nanhunt.graph.edits import Widen
 from nanhunt.graph.model import LOSS, Graph, Site
 from nanhunt.repair.trial import Trial, try_candidate
-from nanhunt.rules.catalogue import RULES
+from nanhunt.rules.catalogue import RULES, TOO_LARGE
 from nanhunt.rules.rule import Candidate
 from nanhunt.trace import Trace
 
@@ -25,18 +25,18 @@ _MIN_PRUNING, _MAX_PRUNING = 10, 60
 Region = frozenset[str]
 
 
-def widen(fault: Fault, seeds: Iterable[str] = ()) -> Iterator[Trial]:
+def widen(fault: Fault) -> Iterator[Trial]:
     """The best trial, which may have been rejected. Then larger regions, in case a runtime refuses that one."""
     assert fault.view is not None
     if shadow := fault.setup.shadow(fault.view.dtype):
-        search = _Search(fault, fault.view.dtype, shadow, seeds)
+        search = _Search(fault, fault.view.dtype, shadow)
         yield (best := search.run())
         if not best.rejected and isinstance(edit := best.edits[0], Widen):
             yield from map(search.try_region, dict.fromkeys(search.grown(edit.sites, steps) for steps in (1, 3, 6)))
 
 
 class _Search:
-    def __init__(self, fault: Fault, narrow: str, shadow: Trace, seeds: Iterable[str]) -> None:
+    def __init__(self, fault: Fault, narrow: str, shadow: Trace) -> None:
         self.fault, self.narrow, self.shadow = fault, narrow, shadow
         self.graph, self.lab = fault.setup.graph, fault.setup.lab
         self.largest = 0.98 * dtypes.limits(narrow).largest
@@ -52,8 +52,14 @@ class _Search:
             ]
             self.hot |= {each.id for each in fresh}
             edge += fresh
+        if fault.cause not in TOO_LARGE:
+            self.hot |= self._too_small(_HEADROOM * dtypes.limits(narrow).smallest)
         assert fault.site is not None
-        self.seeds = {fault.site.id, *(link.event.site.id for link in fault.links if fault.cause != "overflow"), *seeds}
+        self.seeds = {
+            fault.site.id,
+            *(link.event.site.id for link in fault.links if fault.cause != "overflow"),
+            *(peer.event.site.id for peer in fault.peers if peer.event),
+        }
 
     def run(self) -> Trial:
         if reason := self._hopeless():
@@ -87,6 +93,16 @@ class _Search:
             for event in self.shadow.events
             if any(each.finite_magnitude > size for each in (*event.operands.values(), *event.outputs))
         }
+
+    def _too_small(self, size: float) -> set[str]:
+        """The sites on the way to the fault that take or give a positive value which would underflow."""
+        assert self.fault.site is not None
+        near = {site.id for site in self.graph.around([self.fault.site], up=_RINGS[-2], down=_RINGS[2])}
+        events = (event for event in self.shadow.events if event.site.id in near and event.direction == "forward")
+        small = (
+            event for event in events if any(0 < each.low < size for each in (*event.operands.values(), *event.outputs))
+        )
+        return self.ran & {event.site.id for event in small}
 
     def _hopeless(self) -> str | None:
         fault, wide = self.fault, dtypes.WIDER[self.narrow]

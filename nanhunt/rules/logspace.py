@@ -71,6 +71,11 @@ class _Logs:
             for spelling in self.terms.spellings(part) if isinstance(part, Call) else ():
                 if spelling.op == "log":
                     return self.stable(spelling.args[0], 0)
+                is_root = spelling.op == "sqrt" or (
+                    spelling.op == "pow" and 0 < (self.terms.number(spelling.args[1]) or 0.5) < 1
+                )
+                if is_root and (inner := self.stable(spelling.args[0], 0)):
+                    return ops.exp(inner * (spelling.args[1] if spelling.op == "pow" else 0.5))
                 if spelling.op == "div" and (below := self.stable(spelling.args[1], 0)):
                     above = self.stable(spelling.args[0], 0)
                     return ops.exp(above - below) if above else spelling.args[0] * ops.exp(-below)
@@ -107,6 +112,8 @@ class _Logs:
         op, args = expr.op, expr.args
         if op == "cumprod":
             return ops.cumsum(self._log(args[0], depth), args[1])
+        if op == "pow" and self.terms.number(args[0]) is not None:
+            return None
         operands = args[1:] if op == "where" else args[:2] if op in _TWO_OPERANDS else args[:1]
         if not any(self.stable(each, depth) for each in operands):
             return None
@@ -123,6 +130,8 @@ class _Logs:
             return ops.where(args[0], first, rest[0])
         if op in ("sum", "prod", "amax"):
             return call({"sum": "logsumexp", "prod": "sum", "amax": "amax"}[op], first, *args[1:])
+        if op == "cumsum":
+            return ops.logcumsumexp(first, args[1])
         if op == "mean":
             return self._shifted(first, args[1], args[2], lambda scaled: ops.mean(scaled, *args[1:]))
         return {"sqrt": first / 2, "abs": first, "pow": first * args[-1]}.get(op)

@@ -9,7 +9,7 @@ from nanhunt.graph import vocabulary as ops
 from nanhunt.graph.edits import Replace
 from nanhunt.graph.evaluate import ELEMENTWISE, evaluate
 from nanhunt.graph.expr import Call, Const, Expr, Ref, again, substitute, transform, walk
-from nanhunt.graph.model import Graph, Site
+from nanhunt.graph.model import Graph
 from nanhunt.rules.catalogue import RULES
 from nanhunt.rules.matcher import Terms, simplify
 from nanhunt.rules.patterns import DOWNSTREAM, MAX_ROOTS
@@ -93,19 +93,22 @@ def removable_singularity(scene: Scene) -> Iterator[Candidate]:
     for root in graph.around([scene.site], down=1):
         meaning = graph.meaning(root)
         for ratio in (each for each in terms.spellings(meaning) if each.op == "div") if meaning else ():
-            for variable in _values_under(terms, ratio.args[1]):
-                formula = _in_terms_of(terms, ratio, variable, depth=6)
-                if formula and (limit := _limit(formula, variable)) is not None:
-                    yield Candidate(
-                        RULES["removable-singularity"], (_with_limit(root, formula, ratio, variable, limit, terms),)
-                    )
+            # The numerator may have a factor that does not vanish, as in v * sin(t) / t.
+            products = [each.args for each in terms.spellings(ratio.args[0]) if each.op == "mul"]
+            for factor, above in [(Const(1.0), ratio.args[0]), *products]:
+                if (mended := _with_limit(terms, above, ratio.args[1])) is not None:
+                    edit = Replace(root.id, simplify(factor * mended, terms))
+                    yield Candidate(RULES["removable-singularity"], (edit,))
                     return
 
 
-def _with_limit(root: Site, formula: Expr, ratio: Call, variable: Expr, limit: float, terms: Terms) -> Replace:
-    singular = ops.eq(ratio.args[1], 0.0)
-    safe = transform(formula, {variable: ops.where(singular, SAFE, variable)}.get)
-    return Replace(root.id, simplify(ops.where(singular, limit, safe), terms))
+def _with_limit(terms: Terms, above: Expr, below: Expr) -> Expr | None:
+    for variable in _values_under(terms, below):
+        formula = _in_terms_of(terms, above / below, variable, depth=6)
+        if formula and (limit := _limit(formula, variable)) is not None:
+            singular = ops.eq(below, 0.0)
+            return ops.where(singular, limit, transform(formula, {variable: ops.where(singular, SAFE, variable)}.get))
+    return None
 
 
 def _values_under(terms: Terms, expr: Expr, depth: int = 4) -> Iterator[Expr]:

@@ -89,6 +89,8 @@ class Terms:
             yield from self.spellings(_FORMULAS[op](*args))
         elif op == "pow" and (form := _POWERS.get(self.number(args[1]))):
             yield from self.spellings(form(args[0]))
+        elif op == "pow" and (base := self.number(args[0]) or 0) > 0:
+            yield ops.exp(args[1] * math.log(base))
         elif op == "sub":
             yield args[0] + -args[1]
             yield -args[1] + args[0]

@@ -4,7 +4,7 @@ from itertools import count
 from pathlib import PureWindowsPath
 
 from nanhunt.graph.edits import Edit, Replace, SetOperand, Widen
-from nanhunt.graph.expr import Again, Const, Expr, Ref, Var, transform, walk
+from nanhunt.graph.expr import Again, Const, Expr, Ref, Var, repeated, transform, walk
 from nanhunt.graph.model import Graph, Site
 from nanhunt.rules.matcher import Terms
 from nanhunt.rules.printing import ATOM, Printed, code, literal
@@ -15,8 +15,8 @@ _REDUCTIONS = ("none", "mean", "sum")
 _MAX_LISTED = 12
 
 
-def lift(graph: Graph, edit: Replace) -> tuple[Expr, Expr]:
-    """`before` opens the site's formula down to the values that the edit reads."""
+def lift(graph: Graph, edit: Replace) -> tuple[Expr, Expr, dict[Expr, Expr]]:
+    """`before` opens the site's formula down to the values that the edit reads. Last come those values' names."""
     terms, numbers = Terms.of(graph), count()
     holes: dict[Expr, Expr] = {}
 
@@ -39,7 +39,7 @@ def lift(graph: Graph, edit: Replace) -> tuple[Expr, Expr]:
 
     read = {part for part in walk(edit.expr) if isinstance(part, Ref)}
     before = opened(Ref(graph.by_id[edit.site].outputs[0]), _MAX_DEPTH)
-    return before, transform(edit.expr, lambda part: hole(part) if isinstance(part, Ref) else None)
+    return before, transform(edit.expr, lambda part: hole(part) if isinstance(part, Ref) else None), holes
 
 
 def general_snippet(graph: Graph, site: Site, edits: tuple[Edit, ...]) -> tuple[str | None, str]:
@@ -48,8 +48,7 @@ def general_snippet(graph: Graph, site: Site, edits: tuple[Edit, ...]) -> tuple[
     if isinstance(first, Widen):
         return None, _widening(graph, first)
     if isinstance(first, Replace) and Ref(graph.by_id[first.site].outputs[0]) not in set(walk(first.expr)):
-        before, after = lift(graph, first)
-        return code(before), code(after, lambda part: _again(graph, part))
+        return _formulas(graph, first)
     names: dict[Expr, str] = {operand: _identifier(name) for name, operand in reversed(list(site.operands.items()))}
     names |= {Ref(value): "result" for value in site.outputs[:1]}
 
@@ -69,6 +68,27 @@ def general_snippet(graph: Graph, site: Site, edits: tuple[Edit, ...]) -> tuple[
     return None, "\n".join(lines)
 
 
+def _formulas(graph: Graph, edit: Replace) -> tuple[str, str]:
+    before, after, holes = lift(graph, edit)
+    used, names = set(walk(after)), dict[Expr, Printed]()
+
+    def leaf(part: Expr) -> Printed | None:
+        if isinstance(part, Again) and part not in names:
+            return f"{_label(graph.by_id[part.site])}({code(part.args[0], leaf)}, ...)", ATOM
+        return names.get(part)
+
+    makers = {
+        name: graph.producer.get(ref.value) for ref, name in holes.items() if name in used and isinstance(ref, Ref)
+    }
+    lines = [
+        _comment(f"{code(name)} is the result of {site.label}, {_place(site)}") for name, site in makers.items() if site
+    ]
+    for part in (each for each in repeated(after) if not isinstance(each, Var)):
+        lines.append(f"part_{len(names) + 1} = {code(part, leaf)}")
+        names[part] = f"part_{len(names) + 1}", ATOM
+    return code(before), "\n".join([*lines, code(after, leaf)])
+
+
 def keyword_value(name: str, value: Expr) -> str:
     assert isinstance(value, Const)
     return f'"{_REDUCTIONS[value.value]}"' if name == "reduction" else literal(value.value)
@@ -82,25 +102,21 @@ def _label(site: Site) -> str:
     return site.label if site.label.isidentifier() else "the op"
 
 
-def _again(graph: Graph, part: Expr) -> Printed | None:
-    if not isinstance(part, Again):
-        return None
-    inner = code(part.args[0], lambda each: _again(graph, each))
-    return f"{_label(graph.by_id[part.site])}({inner}, ...)", ATOM
-
-
 def _widening(graph: Graph, edit: Widen) -> str:
-    """The places, as comments. Names and lines come from the upload, so nothing in them may end a comment."""
     sites = [site for site in graph.sites if site.id in edit.sites]
     if not sites:
         return f"loss = criterion(output.to(torch.{edit.dtype}), target)"
-    places = list(dict.fromkeys(" ".join(_place(site).split()) for site in sites))
+    places = list(dict.fromkeys(map(_place, sites)))
     lines = places[:_MAX_LISTED] + [f"and {len(places) - _MAX_LISTED} more"] * (len(places) > _MAX_LISTED)
-    heading = f"# Compute these in {edit.dtype}, with no cast back in between:"
-    return "\n".join([heading, *(f"#   {''.join(filter(str.isprintable, line))}" for line in lines)])
+    return "\n".join(map(_comment, [f"Compute these in {edit.dtype}, with no cast back in between:", *lines]))
+
+
+def _comment(text: str) -> str:
+    """Names and lines come from the upload, so nothing in them may end the comment."""
+    return "# " + "".join(filter(str.isprintable, " ".join(text.split())))
 
 
 def _place(site: Site) -> str:
     if site.source and site.source.code:
         return f"{PureWindowsPath(site.source.file).name}:{site.source.line}: {site.source.code}"
-    return f"{site.name} ({site.label})"
+    return f"node {site.name}"

@@ -58,7 +58,7 @@ class _Patcher:
     def replace(self, site: Site, edit: Replace, forms: list[tuple[Expr, Expr]]) -> None:
         statement = self.source.statement(site)
         if (result := Ref(site.outputs[0])) not in set(walk(edit.expr)):
-            before, after = lift(self.graph, edit)
+            before, after, _ = lift(self.graph, edit)
             self._rewrite(site, statement, [*forms, (transform(before, _without_casts), after)])
             return
         node = self.source.node(site)

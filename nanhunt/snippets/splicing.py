@@ -3,13 +3,13 @@
 import ast
 import difflib
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from nanhunt.graph import vocabulary as ops
-from nanhunt.graph.expr import Again, Call, Const, Expr, Ref, Var, walk
+from nanhunt.graph.expr import Again, Call, Expr, Ref, Var, repeated, walk
 from nanhunt.rules.printing import ATOM, Printed, code
 from nanhunt.snippets.locating import Locator, Unsure
 from nanhunt.snippets.statements import Statement
@@ -41,7 +41,7 @@ class Splicer:
         if any(isinstance(part, Again | Var | Ref) and part not in known for part in walk(expr)):
             raise Unsure
         names = dict(known)
-        for part in () if any(isinstance(each, _LAZY) for each in ast.walk(statement.tree)) else _repeated(expr):
+        for part in () if any(isinstance(each, _LAZY) for each in ast.walk(statement.tree)) else repeated(expr):
             if not re.fullmatch(r"[\w.]+", text := code(part, names.get)):
                 is_test = part.op in ops.PREDICATES if isinstance(part, Call) else re.search(r" [<>=!]=? ", text)
                 names[part] = self.hoist(statement, text, "picked" if is_test else "operand"), ATOM
@@ -80,7 +80,7 @@ class Splicer:
             return None
         old = [known.get(number, _UNKNOWN_LINE) for number in range(start, max(known) + 1)]
         new = list(old)
-        for statement, texts in reversed(rewritten.items()):
+        for statement, texts in reversed(list(rewritten.items())):
             whole = "\n".join(statement.indent + text for text in texts)
             new[statement.first - start : statement.last - start + 1] = whole.split("\n")
         name = re.sub(r"[^\w.+-]", "_", PureWindowsPath(str(self.source.file)).name)
@@ -115,21 +115,6 @@ class Splicer:
 def original(statement: Statement, node: ast.expr) -> Printed:
     text = statement.source(node)
     return ast.unparse(node) if "\n" in text else text, _level(node)
-
-
-def _repeated(expr: Expr) -> list[Expr]:
-    """The parts that would be written more than once, the innermost first."""
-    uses, order = Counter[Expr](), []
-
-    def visit(part: Expr) -> None:
-        uses[part] += 1
-        if uses[part] == 1:
-            for arg in part.args if isinstance(part, Call) else ():
-                visit(arg)
-            order.append(part)
-
-    visit(expr)
-    return [part for part in order if uses[part] > 1 and not isinstance(part, Const)]
 
 
 def _level(node: ast.expr) -> int:

@@ -153,3 +153,45 @@ def test_a_cast_that_overflows_an_input_is_a_finding(tmp_path, dtype, size, prec
     x = torch.tensor([[1.0, 2.0], [3.0, size]], dtype=dtype)
     top = diagnose(tmp_path, nn.Linear(2, 2), {"input": x}, precision=precision).culprits[0]
     assert (top.phase, top.cause, top.rows, top.fixes[0].verified) == ("input", "cast-overflow", [1], True)
+
+
+class RunningMean(nn.Module):
+    def forward(self, x):
+        total = torch.zeros_like(x[:, 0])
+        for step in range(x.size(1)):
+            total = total + x[:, step] if step > 0 else total - x[:, step]
+        return total / x.size(1)
+
+
+@pytest.mark.parametrize("form", ["script", "onnx"])
+def test_a_sum_that_a_loop_carries_stays_wide_from_turn_to_turn(tmp_path, form):
+    x = 3000 + 100 * torch.rand(2, 40, 3)
+    report = diagnose(tmp_path, torch.jit.script(RunningMean()), {"x": x}, form, precision="fp16")
+    assert report.culprits[0].fixes[0].kind == "precision"
+    fixed = repaired(tmp_path, report)
+    assert error(fixed(x if form == "onnx" else x.half()), RunningMean()(x)) < 5e-3
+
+
+class TwoOutputs(nn.Module):
+    """The overflow saturates a sigmoid, harmlessly. What moves the second output is rounding."""
+
+    def forward(self, x):
+        return torch.sigmoid(x.abs() * 6e4 * 50 + 20), (x + 1000.0) - 1000.0
+
+
+class Noisy(nn.Module):
+    def forward(self, x):
+        return torch.tanh(x * 6e4) + torch.randn_like(x)
+
+
+@pytest.mark.parametrize("kind", [TwoOutputs, Noisy])
+@pytest.mark.parametrize("form", ["script", "onnx"])
+def test_an_overflow_is_not_blamed_for_what_else_moves_the_output(tmp_path, form, kind):
+    report = diagnose(
+        tmp_path,
+        kind(),
+        {"x": 1 + torch.rand(4, 4) if kind is Noisy else 0.3 * torch.rand(4, 4)},
+        form,
+        precision="fp16",
+    )
+    assert report.verdict == "healthy" and report.harmless

@@ -52,6 +52,15 @@ def test_the_rule_matches_by_mathematics(tmp_path, rule, body, form):
         assert model(x).isfinite().all() and torch.allclose(model(x)[known], right[known], rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize(("formula", "limit"), [("(x + 3) * (x / 2).sin() / x", 1.5), ("(1 - x.cos()) / x**2", 0.5)])
+def test_a_removable_singularity_gets_its_limit(tmp_path, formula, limit):
+    x = torch.tensor([0.0, 1.0])
+    report = diagnose(
+        tmp_path, from_source(tmp_path / "user.py", MODEL.format(f"        return {formula}"))(), {"x": x}
+    )
+    assert repaired(tmp_path, report)(x)[0] == pytest.approx(limit, rel=1e-4)
+
+
 def test_only_the_guilty_one_of_two_like_calls_on_a_line_is_rewritten(tmp_path):
     kind = from_source(tmp_path / "user.py", MODEL.format("        return torch.log(x.abs() + 1) + torch.log(x)"))
     (fix,) = diagnose(tmp_path, kind(), {"x": torch.tensor([0.0, 2.0])}).culprits[0].fixes
@@ -65,7 +74,7 @@ def test_a_name_that_was_assigned_again_is_not_seen_through(tmp_path):
         .culprits[0]
         .fixes
     )
-    assert (fix.diff, fix.snippet) == (None, "torch.log_softmax(x, dim=-1)")
+    assert (fix.diff, fix.snippet.splitlines()[-1]) == (None, "torch.log_softmax(x, dim=-1)")
 
 
 @pytest.mark.parametrize("form", ["script", "export"])

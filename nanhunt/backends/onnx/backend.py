@@ -11,7 +11,7 @@ from nanhunt import dtypes
 from nanhunt.backends.failures import raise_if_out_of_memory, short_message
 from nanhunt.backends.interface import Backend
 from nanhunt.backends.onnx import compare, loader, precision
-from nanhunt.backends.onnx.handover import block_lists
+from nanhunt.backends.onnx.handover import EDITING_WEIGHTS, block_lists
 from nanhunt.backends.onnx.kernels import CPU, Kernels, Provider, new_session
 from nanhunt.backends.onnx.lowering import nodes_for
 from nanhunt.backends.onnx.reader import read_graph
@@ -40,6 +40,7 @@ _FOR_TRAINING = {
 class OnnxBackend(Backend):
     format = "ONNX"
     may_widen_outputs = False  # their types are part of the signature
+    weight_editing = EDITING_WEIGHTS
 
     def __init__(self, path: Path, options: Options) -> None:
         if options.precision in dtypes.OF_AUTOCAST:

@@ -1,4 +1,4 @@
-"""How to keep a set of nodes in float32 in the tools that convert and build ONNX models."""
+"""Snippets that carry a repair over to the tools that edit, convert and build ONNX models."""
 
 import re
 import shlex
@@ -6,6 +6,12 @@ import shlex
 from nanhunt.graph.edits import Widen
 from nanhunt.graph.model import Graph
 
+EDITING_WEIGHTS = """\
+model = onnx.load("model.onnx")
+for tensor in (each for each in model.graph.initializer if each.name in {names!r}):
+    value = onnx.numpy_helper.to_array(tensor).copy()
+    {change}
+    tensor.CopyFrom(onnx.numpy_helper.from_array(value, tensor.name))"""
 _CONVERTER = """\
 # Start from the float32 model. Unlike the bare function, this method drops the casts between two blocked nodes.
 import onnx

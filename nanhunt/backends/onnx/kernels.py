@@ -5,6 +5,7 @@ one node rounds its result as a GPU would.
 """
 
 import os
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,6 +61,8 @@ class Kernels:
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             return [numpy_helper.to_array(node.attribute[0].t)]
         types = {each.dtype.name for each in inputs if isinstance(each, np.ndarray)} | set(_named_types(node))
+        if node.op_type.startswith("Random") and (other := types - {"float32"}):  # one seed, one draw in every type
+            return self._through_float32(node, inputs, seed, other.pop())
         if "bfloat16" in types:  # NumPy arrays of it cannot be passed
             return self._through_float32(node, inputs, seed, "bfloat16")
         try:
@@ -114,7 +117,7 @@ class Kernels:
         only.input.extend("" if each is None else f"in{index}" for index, each in enumerate(inputs))
         only.output.extend(f"out{index}" if name else "" for index, name in enumerate(node.output))
         if seed is not None and "seed" not in {each.name for each in node.attribute}:
-            only.attribute.append(helper.make_attribute("seed", float((seed + len(self._sessions)) % 2**24)))
+            only.attribute.append(helper.make_attribute("seed", float((seed + zlib.crc32(node.name.encode())) % 2**24)))
         for name, value in zip(only.input, inputs, strict=True):
             if _is_packed(value):
                 graph.initializer.append(numpy_helper.from_array(value, name))

@@ -34,6 +34,9 @@ _DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "log1p": lambda x: ops.where(
         ops.abs_(x) < 0.5, 2 * ops.atanh(_inside(x, 0.5) / (_inside(x, 0.5) + 2)), ops.log(x + 1)
     ),
+    "logcumsumexp": lambda x, dim: (
+        ops.log(ops.cumsum(ops.exp(x - (top := ops.amax(x, (dim.value,), True))), dim)) + top
+    ),
     "clamp": lambda x, low, high: ops.minimum(ops.maximum(x, low), high),
     "isinf": lambda x: ops.eq(ops.abs_(x), math.inf),
     "isfinite": lambda x: ops.abs_(x) < math.inf,

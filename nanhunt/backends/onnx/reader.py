@@ -15,8 +15,8 @@ from nanhunt.backends.onnx.meanings import meaning
 from nanhunt.backends.onnx.schemas import TYPE_ATTRIBUTES, input_names, opset_of, type_name
 from nanhunt.backends.sources import from_traceback
 from nanhunt.batch.model import Array
-from nanhunt.graph.expr import Const, Expr, Ref
-from nanhunt.graph.model import Graph, Site
+from nanhunt.graph.expr import Const, Expr, Ref, number
+from nanhunt.graph.model import Channel, Graph, Site
 
 RETURN = "return"
 _SIZES_ONLY = frozenset({"Shape", "Size"})
@@ -33,8 +33,27 @@ def read_graph(model: onnx.ModelProto, weights: Mapping[str, Array]) -> Graph:
     constants = {name: value for name, array in weights.items() if (value := _literal(array)) is not None}
     parameters: dict[str, tuple[str, ...]] = {}
     sites = tuple(_sites(model, model.graph, "", constants, parameters))
+    channels = tuple(channel for site in sites if site.bodies for channel in _channels(site, parameters))
     types = {name: array.dtype.name for name, array in weights.items()}
-    return Graph(sites, constants, parameters, (sites[-1].id, "0"), types)
+    return Graph(sites, constants, parameters, (sites[-1].id, "0"), types, channels=channels)
+
+
+def _channels(site: Site, parameters: Mapping[str, tuple[str, ...]]) -> Iterator[Channel]:
+    ends = [f"{body} {RETURN}" for body in site.bodies]
+    skipped = {"Loop": 2, "Scan": 0}.get(site.op)  # a Loop's count and condition come first
+    if skipped is None:
+        for index, result in enumerate(site.outputs):
+            yield Channel(site.id, tuple((end, str(index)) for end in ends), (result,))
+        return
+    scanned = site.operands.get("num_scan_inputs", Const(0))
+    carried = site.native.inputs[skipped : len(site.native.inputs) - int(number(scanned) or 0)]
+    for index, result in enumerate(site.outputs):
+        returned = ends[0], str(index + skipped // 2)
+        if index < len(carried):
+            given = parameters[site.bodies[0]][index + skipped]
+            yield Channel(site.id, ((site.id, carried[index]), returned), (result, given))
+        else:
+            yield Channel(site.id, (returned,), (result,))
 
 
 def _sites(

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from nanhunt import dtypes
 from nanhunt.backends.onnx.loader import subgraphs
 from nanhunt.backends.onnx.lowering import nodes_for
 from nanhunt.backends.onnx.schemas import opset_of, type_code
@@ -64,12 +65,21 @@ def _fill(proto: onnx.GraphProto, graph: Graph, scope: str, opset: int) -> None:
         proto.node.extend(nodes_for(graph, site, opset))
         for body, attribute in zip(site.bodies, subgraphs(proto.node[-1]), strict=True):
             _fill(attribute.g, graph, body, opset)
+    for given in proto.input if scope else ():
+        _retype(given, graph.dtypes.get(given.name))
     local = {name for node in proto.node for name in node.output} | {each.name for each in proto.input}
     for index, (output, (_, value)) in enumerate(zip(proto.output, end.refs(), strict=True)):
         output.name = value
+        _retype(output, graph.dtypes.get(value) if scope else None)
         if scope and value not in local:  # a body may not return an outer value directly
             output.name = f"{scope} result {index}"
             proto.node.append(onnx.helper.make_node("Identity", [value], [output.name]))
+
+
+def _retype(value: onnx.ValueInfoProto, dtype: str | None) -> None:
+    """A body declares its types, which widening may have changed."""
+    if dtype in dtypes.FLOATS and value.type.HasField("tensor_type"):
+        value.type.tensor_type.elem_type = type_code(dtype)
 
 
 def _keep_output_names(proto: onnx.GraphProto, original: onnx.GraphProto, weights: Mapping[str, Array]) -> None:

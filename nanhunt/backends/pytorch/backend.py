@@ -13,7 +13,7 @@ import torch
 from nanhunt import dtypes
 from nanhunt.backends.interface import Backend
 from nanhunt.backends.pytorch.arrays import to_array, torch_dtype
-from nanhunt.backends.pytorch.handover import wrap_modules
+from nanhunt.backends.pytorch.handover import EDITING_WEIGHTS, wrap_modules
 from nanhunt.backends.pytorch.kernels import HalfOnCpu, KernelMode, SecondDevice, Shadow
 from nanhunt.backends.pytorch.step import Steps
 from nanhunt.backends.pytorch.tracer import Tracer
@@ -35,6 +35,7 @@ class TorchBackend(Backend):
     """A subclass sets `graph`, `signature` and `weights`, and supplies `forward`, `save` and `reopen`."""
 
     weights: Weights
+    weight_editing = EDITING_WEIGHTS
     needs_grad_mode = False  # the forward pass itself uses autograd, or asks whether it is on
 
     def __init__(self, options: Options) -> None:

@@ -1,8 +1,14 @@
-"""How to keep a set of sites wide in the user's own PyTorch code."""
+"""Snippets that carry a repair over to the user's own PyTorch code."""
 
 from nanhunt.graph.edits import Widen
 from nanhunt.graph.model import Graph
 
+EDITING_WEIGHTS = """\
+state = torch.load("checkpoint.pt")
+for name in {names!r}:
+    value = state[name].float().numpy()
+    {change}
+    state[name].copy_(torch.from_numpy(value))"""
 _WRAPPER = """\
 # After model.half(). This widens whole modules, which is coarser than the repaired model; it was not run.
 WIDE = {modules!r}

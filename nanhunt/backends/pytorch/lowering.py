@@ -21,7 +21,7 @@ _DIRECT = {
         for name in (
             *("exp", "expm1", "log", "log1p", "sqrt", "abs", "neg", "sign", "erf", "sin", "cos", "asin", "acos"),
             *("cosh", "tanh", "asinh", "atanh", "sigmoid", "softplus", "isnan", "isinf", "isfinite", "detach", "clone"),
-            *("matmul", "cumsum", "cumprod", "unsqueeze", "full_like", "clamp"),
+            *("matmul", "cumsum", "cumprod", "logcumsumexp", "unsqueeze", "full_like", "clamp"),
         )
     },
     "logsigmoid": aten.log_sigmoid.default,

@@ -1,7 +1,7 @@
 """A model's parameters and buffers, and lending them to one run in another type or with other values."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 import torch
 
@@ -52,9 +52,13 @@ class Weights:
                 tensor.grad = None
                 tensor.data = saved[name]
 
-    def replaced(self, replaced: Mapping[str, Array]) -> AbstractContextManager[None]:
-        """As saved, but for these values."""
-        return self.lent({}, replaced, train=False)
+    @contextmanager
+    def replaced(self, replaced: Mapping[str, Array]) -> Iterator[None]:
+        """As saved, but for these values; and on the CPU, so that a file written now loads anywhere."""
+        with self.lent({}, replaced, train=False):
+            for tensor in self.all.values():
+                tensor.data = tensor.data.cpu()
+            yield
 
     def declare(self, tracer: Tracer) -> dict[str, Reading]:
         readings = {}

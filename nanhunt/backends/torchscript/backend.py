@@ -71,7 +71,7 @@ class TorchScriptBackend(TorchBackend):
         return dict(self.module.named_buffers()) if self.assigned else self.weights.buffers
 
     def save(self, graph: Graph, folder: Path) -> list[Path]:
-        script = writer.Writer(self.inlined, self.graph, graph).write()
+        script = writer.Writer(self.inlined, self.graph, graph, "cpu").write()
         torch._C._jit_pass_dce(script)
         method = self.module.graph  # never run, so it may be overwritten any number of times
         method.eraseOutput(0)
@@ -93,8 +93,7 @@ class TorchScriptBackend(TorchBackend):
     def _compile(self, graph: Graph, autocast: torch.dtype | None) -> Any:
         compiled = self._compiled.setdefault(graph, {})
         if autocast not in compiled:
-            script = writer.Writer(self.inlined, self.graph, graph).write(traced=True, autocast=autocast)
-            _move_constants(script, torch.device(self.device))
+            script = writer.Writer(self.inlined, self.graph, graph, self.device).write(traced=True, autocast=autocast)
             templates = {}
             for position, site in enumerate(graph.sites):
                 if not site.plumbing:
@@ -137,10 +136,3 @@ def _load(path: Path, device: str) -> tuple[Any, torch._C.CompilationUnit]:
             f"{path.name} has no forward method.", "Script or trace a module whose forward is the call that fails."
         )
     return module, functions
-
-
-def _move_constants(script: Any, device: torch.device) -> None:
-    """A trace bakes in the device that it was made on."""
-    for node in script.findAllNodes("prim::Constant"):
-        if node.output().type().kind() == "DeviceObjType":
-            node.s_("value", str(device))

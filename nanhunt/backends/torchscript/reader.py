@@ -1,7 +1,7 @@
 """An inlined TorchScript graph as sites. Nodes are numbered in order, so that a copy of the graph can be matched."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -13,7 +13,7 @@ from nanhunt.backends.pytorch.meanings import meaning
 from nanhunt.backends.torchscript.inliner import Block, Inliner, Node, Provenance, Value, nodes_of
 from nanhunt.dtypes import DType
 from nanhunt.graph.expr import Const, Expr, Ref
-from nanhunt.graph.model import Graph, Site
+from nanhunt.graph.model import Channel, Graph, Site
 
 _COMPUTING_PRIMS = frozenset({"prim::data", "prim::NumToTensor", "prim::CallMethod", "prim::CallFunction"})
 _READS_A_NUMBER = frozenset({"aten::item", "aten::Float", "aten::FloatImplicit", "aten::ScalarImplicit", "aten::Int"})
@@ -58,7 +58,12 @@ class Reader:
         path = self._way_out(graph.return_node())
         returning = {str(self.index[node]) for node in path}
         sites = tuple(replace(site, returns=True) if site.id in returning else site for site in self.sites)
-        return Graph(sites, self.constants, first_output=self._first_output(graph.return_node()))
+        return Graph(
+            sites,
+            self.constants,
+            first_output=self._first_output(graph.return_node()),
+            channels=tuple(self._channels()),
+        )
 
     def _block(self, block: Block, scope: str, written: dict[str, str]) -> None:
         """`written` maps a tensor to the result of the last in-place op on it, which is what later nodes read."""
@@ -146,6 +151,17 @@ class Reader:
         ref = operands.get("dtype")
         if isinstance(ref, Ref) and (dtype := _FLOAT_CODES.get(self.constants.get(ref.value))):  # type: ignore[arg-type]
             operands["dtype"] = Const(DType(dtype_name(dtype)))
+
+    def _channels(self) -> Iterator[Channel]:
+        for node, index in self.index.items():
+            bodies = list(node.blocks()) if node.kind() in ("prim::Loop", "prim::If") else []
+            ends = [str(self.index[block.returnNode()]) for block in bodies]
+            for offset, result in enumerate(node.outputs() if bodies else ()):
+                writers, values = [(end, f"arg{offset}") for end in ends], [result]
+                if node.kind() == "prim::Loop":  # its count and condition come first
+                    writers = [(str(index), f"arg{offset + 2}"), (ends[0], f"arg{offset + 1}")]
+                    values.append(list(bodies[0].inputs())[offset + 1])
+                yield Channel(str(index), tuple(writers), tuple(self.names[each] for each in values))
 
     def _way_out(self, node: Node) -> list[Node]:
         """The return node, and the tuples, lists and dicts that it returns."""

@@ -40,8 +40,8 @@ def dynamic_operands(graph: Graph, site: Site) -> list[str]:
 
 
 class Writer:
-    def __init__(self, inlined: torch._C.Graph, original: Graph, graph: Graph) -> None:
-        self.original, self.graph = original, graph
+    def __init__(self, inlined: torch._C.Graph, original: Graph, graph: Graph, device: str) -> None:
+        self.original, self.graph, self.device = original, graph, torch.device(device)
         self.script: Any = inlined.copy()
         self.nodes = list(nodes_of(self.script.block()))
         self.values = {name: value for value, name in value_names(self.script).items()}
@@ -61,12 +61,18 @@ class Writer:
                 self._write(site, self._operands(site))
         self.script.setInsertPoint(self.script.return_node())
         self._remove_replaced()
+        for node in self.script.findAllNodes("prim::Constant"):
+            if node.output().type().kind() == "TensorType":
+                node.t_("value", node.t("value").to(self.device))
         graph: torch._C.Graph = self.script
         return graph
 
     def _write_traced(self, position: int, site: Site, autocast: torch.dtype | None) -> None:
         operands = self._operands(site)
         self._marker(position, [operands[name] for name in dynamic_operands(self.graph, site)])
+        # A trace bakes in the device that it was made on, and a script that names none would use the CPU.
+        if "device" in operands and (site.op != "aten::to" or operands["device"].type().kind() == "DeviceObjType"):
+            operands["device"] = self._constant(self.device)
         if autocast and (cast := cast_for(site, autocast)):
             operands = {name: self._autocast(value, *cast) for name, value in operands.items()}
         self._write(site, operands)
