@@ -6,11 +6,12 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import httpx
 
@@ -44,10 +45,16 @@ def light_imports(settings: Settings) -> Iterator[Job]:
 def _warm_service(example: examples.Example, settings: Settings) -> list[Row]:
     with _service(settings.device) as (url, folder), Client(url) as client:
         files, out = examples.build(example.name, folder), folder / "out"
-        flags = [*files, *(f"--{name}={value}" for name, value in example.options.items()), "--out", out]
-        contenders = {
+        flags: list[str | Path] = [
+            *files,
+            *(f"--{name}={value}" for name, value in example.options.items()),
+            "--out",
+            out,
+        ]
+        options: dict[str, Any] = dict(example.options)
+        contenders: dict[str, Callable[[], object]] = {
             "cold": partial(_run, Status.FAILING, "diagnose", *flags, "--device", settings.device),
-            "warm": partial(client.diagnose, *files, out=out, **example.options),
+            "warm": partial(client.diagnose, *files, out=out, **options),
             "command": partial(_run, Status.FAILING, "submit", *flags, "--url", url),
         }
         cold, warm, command = fastest(contenders, 1 + settings.rounds(2)).values()

@@ -6,12 +6,14 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nanhunt
 from benchmarks import engine, models, onnx_peers, torch_peers
 from benchmarks.cache import Case, Files
 from benchmarks.measure import timed
 from benchmarks.table import Job, Row, Settings, at_most, each_case
+from nanhunt.backends.failures import short_message
 
 TOLERANCE = 0.01
 MAX_WIDENED = 0.25
@@ -54,9 +56,12 @@ def _repair(case: Case, settings: Settings) -> list[Row]:
 
 def _auto_mixed_precision(files: Files, device: str, expected: np.ndarray) -> tuple[str, str]:
     """Its time and its result's error, in words. It is held to the same tolerance."""
-    seconds, model = timed(
-        lambda: onnx_peers.auto_mixed_precision(files, lambda wide, mixed: _error(mixed[0], wide[0]) <= TOLERANCE)
-    )
+    try:
+        seconds, model = timed(
+            lambda: onnx_peers.auto_mixed_precision(files, lambda wide, mixed: _error(mixed[0], wide[0]) <= TOLERANCE)
+        )
+    except Fail as error:
+        return "", f"`auto_mixed_precision` stops: ONNX Runtime refuses its graph ({short_message(error)[:60]}…)"
     with TemporaryDirectory() as folder:
         onnx.save(model, path := Path(folder, "mixed.onnx"))
         error = _error(_output(files._replace(model=path), device, "model"), expected)

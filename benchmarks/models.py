@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,7 @@ from benchmarks.saving import FirstOutput, save
 SAMPLES, TOKENS, ANSWER_TOKENS = 4, 128, 32
 IGNORED = -100  # the label of a padded position
 _T5 = "google/flan-t5-small"
-_T5_SETTINGS = {"attn_implementation": "eager"}  # its fused attention does not export to ONNX
+_T5_SETTINGS: dict[str, Any] = {"attn_implementation": "eager"}  # its fused attention does not export to ONNX
 Loss = Callable[[Tensor, Tensor], Tensor]
 Built = tuple[FirstOutput, dict[str, Tensor], Tensor]  # what gives the logits, its inputs, and the labels
 

@@ -44,7 +44,7 @@ def _pytorch_times(files: Files, settings: Settings) -> dict[str, float]:
         with tool():
             step()
 
-    contenders = {
+    contenders: dict[str, Callable[[], object]] = {
         "plain": step,
         "nanhunt": engine.load_tracer(files, settings.device),
         "`detect_anomaly`": partial(under, torch_peers.anomaly_mode),

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -32,6 +33,12 @@ class Limits:
 def limits(dtype: str) -> Limits:
     info = ml_dtypes.finfo(np.dtype(dtype if dtype in FLOATS else "float32"))
     return Limits(float(info.max), float(info.tiny), float(info.smallest_subnormal), float(info.eps))
+
+
+@cache
+def name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy works the name out afresh each time, which is slow beside a small op."""
+    return dtype.name
 
 
 def is_narrower(dtype: str | None, than: str) -> bool:

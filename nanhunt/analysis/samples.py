@@ -59,13 +59,13 @@ class _Search:
         if any(certain and rows == self.everyone for rows, certain in hints):
             return None
         # The op mixes the samples, so its values do not show them. Start from a batch of one sound sample.
-        for filler in dict.fromkeys(np.linspace(0, self.size - 1, _FILLERS, dtype=int).tolist()):
+        hinted = any(rows == self.everyone for rows, _ in hints) or self.fault.phase == "weights"
+        for filler in dict.fromkeys(np.linspace(0, self.size - 1, 2 if hinted else _FILLERS, dtype=int).tolist()):
             self.filler = filler
             if self._cured(others := self.everyone - {filler}):
                 return self._minimal(others)
         # Copies of one sample may fail in their own right, as when a spread becomes 0.
         self.filler = None
-        hinted = any(rows == self.everyone for rows, _ in hints) or self.fault.phase == "weights"
         singles = (frozenset({row}) for row in self.everyone if self.size <= _ONE_BY_ONE and not hinted)
         return next((rows for rows in singles if self._cured(rows)), None)
 

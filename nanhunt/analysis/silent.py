@@ -66,11 +66,12 @@ def _first_that_matters(
         outputs = [each for each in trace.results if each.kind == "output"]
         return not all(each.reading.finite for each in outputs) or _moves(trace, shadow)
 
-    if events and matter(1):
-        return events[0]
-    if len(events) < 2 or not matter(len(events)):
-        return None
-    return events[bisect_left(range(len(events) - 1), True, lo=1, key=lambda index: matter(index + 1))]
+    harmless, count = 0, min(1, len(events))  # the culprit is usually among the first, so double before bisecting
+    while count > harmless:
+        if matter(count):
+            return events[bisect_left(range(count - 1), True, lo=harmless, key=lambda index: matter(index + 1))]
+        harmless, count = count, min(2 * count, len(events)) if count < 4 else len(events)
+    return None
 
 
 def _inside_a_fused_op(setup: Setup, shadow: Trace, events: list[Event]) -> Event | None:

@@ -14,7 +14,7 @@ _CHUNK = 1 << 16  # stays in the cache between the two reductions
 
 
 def measure(array: Array, count_below: float | None = None) -> Reading:
-    reading = Reading(array.dtype.name, array.shape)
+    reading = Reading(dtypes.name_of(array.dtype), array.shape)
     if reading.dtype in dtypes.FLOATS and array.size:
         reading.low, reading.high = _of_halves(array) if reading.dtype in _INFINITY_BITS else _of_floats(array)
         if count_below:

@@ -7,6 +7,7 @@ one node rounds its result as a GPU would.
 import os
 import zlib
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ CPU = "CPUExecutionProvider"
 Provider = str | tuple[str, dict[str, Any]]
 MAX_THREADS = 8  # each session has its own pool
 _FLOAT = onnx.TensorProto.FLOAT
+_type_code = cache(helper.np_dtype_to_tensor_dtype)
 _SMALL = 1 << 15  # elements, below which threads cost more than they give
 
 
@@ -60,9 +62,11 @@ class Kernels:
         """With `lenient`, a float64 node that has no kernel runs in float32. A narrower one always may."""
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             return [numpy_helper.to_array(node.attribute[0].t)]
-        types = {each.dtype.name for each in inputs if isinstance(each, np.ndarray)} | set(_named_types(node))
-        if node.op_type.startswith("Random") and (other := types - {"float32"}):  # one seed, one draw in every type
-            return self._through_float32(node, inputs, seed, other.pop())
+        types = {dtypes.name_of(each.dtype) for each in inputs if isinstance(each, np.ndarray)} | set(
+            _named_types(node)
+        )
+        if node.op_type.startswith("Random") and (others := types - {"float32"}):  # one seed, one draw in every type
+            return self._through_float32(node, inputs, seed, others.pop())
         if "bfloat16" in types:  # NumPy arrays of it cannot be passed
             return self._through_float32(node, inputs, seed, "bfloat16")
         try:
@@ -160,4 +164,4 @@ def _is_packed(value: Any) -> bool:
 def _type_key(value: Any) -> Any:
     if isinstance(value, list):
         return "sequence", _type_key(value[0]) if value else _FLOAT
-    return None if value is None else helper.np_dtype_to_tensor_dtype(value.dtype)
+    return None if value is None else _type_code(value.dtype)

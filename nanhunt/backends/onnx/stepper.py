@@ -107,7 +107,7 @@ class Stepper:
         return Held(self._widened(array), readings[name])
 
     def _widened(self, array: Array) -> Array:
-        return array.astype(self.wide) if array.dtype.name in self.narrow else array
+        return array.astype(self.wide) if self.wide and array.dtype.name in self.narrow else array
 
     def _held(self, value: Any, origin: Origin | None = None) -> Held:
         if isinstance(value, np.ndarray):
@@ -140,6 +140,8 @@ class Stepper:
         elif site.op in _REARRANGES and isinstance(results[0], np.ndarray):
             same = next(iter(readings.values()))
             held = [Held(results[0], Reading(same.dtype, results[0].shape, same.low, same.high, tiny=same.tiny))]
+        elif site.op == "Relu" and (given := readings["X"]).finite and not self.probe.count_below:
+            held = [Held(results[0], Reading(given.dtype, given.shape, max(given.low, 0.0), max(given.high, 0.0)))]
         else:
             held = [self._held(each) for each in results]
         for each in held:

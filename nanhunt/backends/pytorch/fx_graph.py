@@ -156,10 +156,10 @@ def _is_opaque_kernel(node: fx.Node) -> bool:
 
 
 def _writes_in_place(target: Any) -> bool:
-    if not isinstance(target, torch._ops.OpOverload) or not target._schema.arguments:
+    if not isinstance(target, torch._ops.OpOverload) or not target._opname.endswith("_"):
         return False
     alias = target._schema.arguments[0].alias_info
-    return bool(alias and alias.is_write and target._schema.returns and target._opname.endswith("_"))
+    return bool(alias and alias.is_write and target._schema.returns)
 
 
 def _module(node: fx.Node) -> str | None:
