@@ -8,14 +8,14 @@ are right; the phase, op, module and line rest on the label alone. A link names 
     nanhunt.diagnose(upload.model_path, upload.batch_path, **upload.options)
 """
 
-from tests.corpus import fused, graphs, half, healthy, spellings, state, unlisted
+from tests.corpus import fused, graphs, half, healthy, reported, spellings, state, unlisted
 from tests.corpus.case import Case
 
 __all__ = ["CASES"]
 
 CASES = {
     case.name: case
-    for module in (spellings, unlisted, fused, half, state, graphs, healthy)
+    for module in (spellings, unlisted, fused, half, state, graphs, reported, healthy)
     for case in vars(module).values()
     if isinstance(case, Case)
 }
