@@ -32,7 +32,11 @@ def write_model(
     model.CopyFrom(original)
     _fill(model.graph, graph, "", opset_of(original))
     _keep_output_names(model.graph, original.graph, weights)
-    used = {name: graph.tensors.get(name, array) for name, array in weights.items() if name in graph.users}
+    used = {
+        name: graph.tensors.get(name, array)
+        for name, array in weights.items()
+        if name in graph.users or name not in constant_nodes
+    }
     data = path.with_name(f"{path.name}.data")
     external = external or sum(array.nbytes for array in used.values()) > MAX_INLINE_BYTES
     apart = {
