@@ -97,7 +97,10 @@ class Setup:
             self.lab.note("The model is too large for a run in float64, so nothing was compared with one.")
             return None
         try:
-            return self.run(Probe(widen=narrow, step=self.trace.step))
+            trace = self.run(Probe(widen=narrow, step=self.trace.step))
         except EditError:
+            trace = None
+        if trace is None or (trace.raised and not self.trace.raised):
             self.lab.note(f"The model does not run in {dtypes.WIDER[narrow]}, so nothing was compared with that.")
             return None
+        return trace

@@ -64,25 +64,18 @@ def symptom(fault: Fault) -> str:
     first = trace.failures[0]
     failed = [each for each in trace.failures if each.kind == first.kind]
     total = sum(each.kind == first.kind for each in trace.results)
-    kinds = (
-        "NaN"
-        if all(each.reading.nan for each in failed)
-        else "NaN or Inf"
-        if any(each.reading.nan for each in failed)
-        else "infinite"
-    )
-    if first.kind == "loss" or (first.kind == "output" and total == 1):
-        shown = next(
-            (each for each in trace.failures if each.kind == "loss" and fault.setup.options.needs_target), first
-        )
-        scalar = math.prod(shown.reading.shape) == 1
-        noun = "loss" if fault.setup.backend.recorded_failure else shown.kind
-        value = "NaN" if shown.reading.nan else "infinite" if scalar else "Inf"
-        return f"the {noun} {'is' if scalar else 'holds'} {value}"
-    return _fraction(failed, total, kinds)
+    if first.kind != "loss" and (first.kind, total) != ("output", 1):
+        return _fraction(failed, total)
+    losses = [each for each in trace.failures if each.kind == "loss" and fault.setup.options.needs_target]
+    shown = losses[0] if losses else first  # the person saw the loss, if they named one
+    scalar = math.prod(shown.reading.shape) == 1
+    noun = "loss" if fault.setup.backend.recorded_failure else shown.kind
+    value = "NaN" if shown.reading.nan else "infinite" if scalar else "Inf"
+    return f"the {noun} {'is' if scalar else 'holds'} {value}"
 
 
-def _fraction(failed: list[Result], total: int, kinds: str) -> str:
+def _fraction(failed: list[Result], total: int) -> str:
+    kinds = " or ".join(sorted({"NaN" if each.reading.nan else "infinite" for each in failed}))
     after = {"weight": " after the update", "buffer": " after the forward pass"}.get(failed[0].kind, "")
     return f"{len(failed)} of {count(total, failed[0].kind)} {'is' if len(failed) == 1 else 'are'} {kinds}{after}"
 
@@ -140,16 +133,11 @@ def explanation(fault: Fault) -> str:
 
 def _offending_value(fault: Fault) -> str | None:
     view = fault.view
-    values = (
-        view.at_fault(view.floats[fault.offender])
-        if view and fault.offender in view.floats and fault.offender
-        else None
-    )
-    if (
-        values is None
-        or not values.size
-        or (fault.cause == "singular-gradient" and view and view.event.site.meaning is None and np.ptp(values))
-    ):
+    if view is None or fault.offender not in view.floats:
+        return None
+    values = view.at_fault(view.floats[fault.offender])
+    # An opaque op, such as an SVD, may fail over the whole operand and not over one value.
+    if values is None or not values.size or (view.event.site.meaning is None and np.ptp(values)):
         return None
     worst = float(values[np.argmax(np.abs(values))])
     return f"{worst:.9g}" if 0 < abs(abs(worst) - 1) < 1e-3 else number(worst)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -67,20 +67,14 @@ class Trial:
         fault, before = self.fault, self.fault.setup.graph.by_id
         if fault.silent is not None:
             return "It leaves a NaN or Inf in the result." if not trace.clean else None
-        backward = fault.phase == "backward"
+        # Once a forward value is sound, a singular slope at the same op is a fault of its own.
+        got_to_backward = any(event.direction == "backward" for event in fault.setup.trace.events)
         for suspect in self.remaining:
-            event = suspect.event
-            # Once the value is sound, a singular slope at the same op is a fault of its own.
-            uncovered = (
-                event
-                and event.direction == "backward"
-                and fault.setup.trace.failures
-                and fault.setup.trace.failures[0].kind != "gradient"
-                and not backward
-            )
+            event = None if suspect.origin else suspect.event
+            uncovered = event is not None and event.direction == "backward" and not got_to_backward
             if suspect.key == fault.suspect.key and not uncovered:
-                return f"{event.site.label if event and not suspect.origin else 'It'} still fails."
-            if event and not suspect.origin and event.site.anchor and event.site.id not in before:
+                return f"{event.site.label if event else 'It'} still fails."
+            if event and event.site.anchor and event.site.id not in before:
                 if not uncovered:
                     return f"The replacement itself fails, in {event.site.label}."
                 self.flaws.append("a gradient is still not finite")
@@ -88,14 +82,14 @@ class Trial:
 
 
 def try_candidate(fault: Fault, candidate: Candidate) -> Trial:
-    trial = Trial(
-        fault, candidate.rule, lambda setup: setup.edited(candidate.edits), candidate.edits, candidate.variant
-    )
+    edits = candidate.edits
+    trial = Trial(fault, candidate.rule, lambda setup: setup.edited(edits), edits, candidate.variant)
     if trial.begin():
         _Comparison(trial).judge(cautious=candidate.unproven or candidate.rule.kind == "guard")
         if candidate.unproven and trial.deviation is None:
             trial.rejected = "There was no sound result to show that it leaves the function unchanged."
-    return trial
+    # A copy leaves out the cached run, whose outputs a long search would otherwise pile up.
+    return replace(trial) if trial.rejected else trial
 
 
 class _Comparison:

@@ -22,6 +22,7 @@ _RINGS = (0, 1, 2, 4, 8, 10_000)
 _HEADROOM = 8
 _PRUNING_OPS = 6000  # sites times trials
 _MIN_PRUNING, _MAX_PRUNING = 10, 60
+_CUT_SHORT = "the set of nodes to widen may be larger than it need be"
 Region = frozenset[str]
 
 
@@ -42,49 +43,44 @@ class _Search:
         self.largest = 0.98 * dtypes.limits(narrow).largest
         self.ran = {event.site.id for event in shadow.events if event.direction == "forward"}
         self.ran -= {site.id for site in self.graph.sites if _writes_statistics(self.graph, site)}
-        self.hot = self._handling(self.largest)
-        # Casting back a value that only just fits would leave the next batch to overflow.
-        warm = self._handling(self.largest / _HEADROOM) - self.hot
-        edge = [self.graph.by_id[each] for each in self.hot - {LOSS}]
-        for site in edge:
-            fresh = [
-                each for each in self.graph.after(site) if each.id in warm - self.hot and each.kind not in ops.PRODUCTS
-            ]
-            self.hot |= {each.id for each in fresh}
-            edge += fresh
+        self.hot = self._with_headroom(self._handling(self.largest))
         if fault.cause not in TOO_LARGE:
             self.hot |= self._too_small(_HEADROOM * dtypes.limits(narrow).smallest)
-        assert fault.site is not None
-        self.seeds = {
-            fault.site.id,
-            *(link.event.site.id for link in fault.links if fault.cause != "overflow"),
-            *(peer.event.site.id for peer in fault.peers if peer.event),
-        }
+        events = [fault.suspect.event, *(peer.event for peer in fault.peers)]
+        events += [link.event for link in fault.links if fault.cause != "overflow"]
+        self.seeds = {event.site.id for event in events if event}
 
     def run(self) -> Trial:
         if reason := self._hopeless():
             return Trial(self.fault, RULES["widen"], lambda setup: setup, rejected=reason)
-        trials: list[tuple[Region, Trial]] = []
+        trials: dict[Region, Trial] = {}
         for region in dict.fromkeys(self.grown(self.hot | self.seeds, steps) for steps in _RINGS):
-            trials.append((region, trial := self.try_region(region)))
-            if self._is_good(trial) or self.lab.out_of_time("the set of nodes to widen may be larger than it need be"):
-                break
+            trials[region] = self.try_region(region)
             if (
-                len(trials) > 2
-                and not any(each.rejected for _, each in trials[-3:])
-                and (trial.deviation or 0) > 0.7 * (trials[-3][1].deviation or 0)
+                self._is_good(trials[region])
+                or _has_levelled(list(trials.values()))
+                or self.lab.out_of_time(_CUT_SHORT)
             ):
-                break  # what is left is ordinary rounding, which only widening everything would remove
-        passed = [each for each in trials if not each[1].rejected]
+                break
+        passed = {region: trial for region, trial in trials.items() if not trial.rejected}
         if not passed:
-            return trials[0][1]
-        least = min(trial.deviation or 0.0 for _, trial in passed)
-        region, best = next(
-            each
-            for each in passed
-            if (each[1].deviation or 0.0) <= max(GOAL, 1.5 * least) and len(each[1].flaws) <= len(passed[-1][1].flaws)
+            return next(iter(trials.values()))
+        best = min(passed.values(), key=lambda trial: (len(trial.flaws), _error(trial)))
+        allowed = max(GOAL, 1.5 * _error(best))
+        region = next(
+            each for each, trial in passed.items() if _error(trial) <= allowed and len(trial.flaws) == len(best.flaws)
         )
-        return self._pruned(region, best)
+        return self._pruned(region, passed[region])
+
+    def _with_headroom(self, hot: set[str]) -> set[str]:
+        """Casting back a value that only just fits would leave the next batch to overflow."""
+        warm = self._handling(self.largest / _HEADROOM)
+        edge = [self.graph.by_id[each] for each in hot - {LOSS}]
+        for site in edge:
+            fresh = [each for each in self.graph.after(site) if each.id in warm and each.id not in hot]
+            edge += [each for each in fresh if each.kind not in ops.PRODUCTS]
+            hot |= {each.id for each in fresh if each.kind not in ops.PRODUCTS}
+        return hot
 
     def _handling(self, size: float) -> set[str]:
         """The sites that take or give a larger value, forward or backward."""
@@ -120,12 +116,8 @@ class _Search:
         return None
 
     def _is_good(self, trial: Trial) -> bool:
-        return (
-            not trial.rejected
-            and not trial.flaws
-            and (trial.deviation or 0.0) <= GOAL
-            and (trial.after.trace.clean or not self.shadow.clean)
-        )
+        close = not trial.rejected and not trial.flaws and _error(trial) <= GOAL
+        return close and (trial.after.trace.clean or not self.shadow.clean)
 
     def grown(self, core: Set[str], steps: int) -> Region:
         start = [self.graph.by_id[each] for each in core if each in self.graph.by_id]
@@ -152,23 +144,17 @@ class _Search:
 
     def _pruned(self, region: Region, best: Trial) -> Trial:
         budget = min(max(_PRUNING_OPS // len(self.ran or [0]), _MIN_PRUNING), _MAX_PRUNING)
-        allowed = max(GOAL, 1.2 * (best.deviation or 0.0))
-        clean = best.after.trace.clean
+        allowed, clean = max(GOAL, 1.2 * _error(best)), best.after.trace.clean
         for part in self._parts(region):
             smaller = region - part
             if smaller == region or not smaller:
                 continue
-            if (budget := budget - 1) < 0 or self.lab.out_of_time(
-                "the set of nodes to widen may be larger than it need be"
-            ):
+            budget -= 1
+            if budget < 0 or self.lab.out_of_time(_CUT_SHORT):
                 break
             trial = self.try_region(smaller)
-            if (
-                not trial.rejected
-                and (trial.deviation or 0.0) <= allowed
-                and len(trial.flaws) <= len(best.flaws)
-                and trial.after.trace.clean == clean
-            ):
+            as_close = not trial.rejected and _error(trial) <= allowed and len(trial.flaws) <= len(best.flaws)
+            if as_close and trial.after.trace.clean == clean:
                 region, best = smaller, trial
         return best
 
@@ -187,6 +173,16 @@ class _Search:
         yield from map(frozenset, products_first)
         yield from (island for alike in islands.values() if len(alike) > 1 for island in alike)
         yield from (frozenset({each}) for ids in products_first if len(ids) > 1 for each in sorted(ids))
+
+
+def _error(trial: Trial) -> float:
+    return trial.deviation or 0.0
+
+
+def _has_levelled(trials: list[Trial]) -> bool:
+    """Then what is left is ordinary rounding, which only widening everything would remove."""
+    last = trials[-3:]
+    return len(last) == 3 and not any(each.rejected for each in last) and _error(last[2]) > 0.7 * _error(last[0])
 
 
 def _islands(graph: Graph, region: Region) -> Iterator[Region]:
