@@ -60,8 +60,8 @@ def _auto_mixed_precision(files: Files, device: str, expected: np.ndarray) -> tu
         seconds, model = timed(
             lambda: onnx_peers.auto_mixed_precision(files, lambda wide, mixed: _error(mixed[0], wide[0]) <= TOLERANCE)
         )
-    except Fail as error:
-        return "", f"`auto_mixed_precision` stops: ONNX Runtime refuses its graph ({short_message(error)[:60]}…)"
+    except Fail as refusal:
+        return "", f"`auto_mixed_precision` stops: ONNX Runtime refuses its graph ({short_message(refusal)[:60]}…)"
     with TemporaryDirectory() as folder:
         onnx.save(model, path := Path(folder, "mixed.onnx"))
         error = _error(_output(files._replace(model=path), device, "model"), expected)

@@ -47,10 +47,10 @@ def _reaches(setup: Setup, left: list[Suspect], healed: list[Suspect]) -> bool:
                 array = array_of(setup, suspect.origin)
                 setup = with_array(setup, suspect.origin, filled(array, beyond(array, suspect.reading.dtype)))
             elif suspect.event:
-                twins = [
-                    site.id for site in setup.graph.sites if attempt and site.pattern == suspect.event.site.pattern
-                ]
-                sites |= {suspect.event.site.id, *twins} - kept
+                sites.add(suspect.event.site.id)
+        if attempt:  # a birth that has surfaced in one layer is likely to surface in the next
+            patterns = {each.event.site.pattern for each in healed if each.event and not each.origin}
+            sites |= {site.id for site in setup.graph.sites if site.pattern in patterns and site.id not in kept}
         trace = setup.run(Probe(heal=frozenset((site, way) for site in sites for way in ("forward", "backward"))))
         found = find_suspects(setup, trace)
         if not any(each.key in kept for each in found):
