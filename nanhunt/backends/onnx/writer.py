@@ -111,6 +111,7 @@ def _rename(proto: onnx.GraphProto, renames: Mapping[str, str]) -> None:
 
 
 def _write_apart(proto: onnx.GraphProto, arrays: Mapping[str, Array], path: Path) -> None:
+    path.unlink(missing_ok=True)  # if an earlier repair was uploaded from here, its weights are mapped from this file
     with path.open("wb") as file:
         for name, array in arrays.items():
             file.write(bytes(-file.tell() % _PAGE))
