@@ -3,13 +3,23 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import cache, partial
+from typing import Any
 
+import torch
 from transformers.debug_utils import DebugUnderflowOverflow
 
 from benchmarks import engine, models, onnx_peers, torch_peers
 from benchmarks.cache import Case, Files
 from benchmarks.measure import fastest, in_fresh_process
 from benchmarks.table import Job, Row, Settings, against, at_most, each_case, megabytes
+
+
+class _OnFloats(DebugUnderflowOverflow):
+    """As shipped, it raises on a boolean attention mask."""
+
+    def analyse_variable(self, var: Any, ctx: str) -> None:
+        if getattr(var, "dtype", None) != torch.bool:
+            super().analyse_variable(var, ctx)
 
 
 def pytorch(settings: Settings) -> Iterator[Job]:
@@ -60,7 +70,7 @@ def _debug_underflow_overflow(model: models.Model, settings: Settings) -> float:
     for name in ("plain", "hooked"):
         module, batch = model.with_loss()
         if name == "hooked":
-            DebugUnderflowOverflow(module)
+            _OnFloats(module)
         steps[name] = torch_peers.step_of(module.to(settings.device), batch.values(), settings.device)
     times = fastest(steps, settings.rounds(2), settings.device)
     return times["hooked"] / times["plain"]
