@@ -36,6 +36,7 @@ FAULTS = {
         "singular-gradient",
         "stop-singular-gradient",
     ),
+    "no epsilon": ("F.layer_norm(x, [2], eps=0.0)", [[1.0, 3.0], [2.0, 2.0]], "undefined-result", "raise-epsilon"),
     "empty mean": ("x[x > 5].mean() + x.sum()", [1.0, 2.0], "empty-reduction", "empty-mean"),
     "one sample": ("x.var(0) + x", [[1.0, 2.0]], "empty-reduction", "empty-mean"),
     "ignored": ("F.cross_entropy(x, torch.full([2], -100)) + x.sum()", DEFINITE, "empty-reduction", "empty-mean"),
