@@ -278,3 +278,41 @@ def test_a_healthy_model_lists_its_risks_by_urgency(tmp_path):
         ("half-overflow", "aten::exp"),
         ("half-epsilon", "aten::add"),
     ]
+
+
+def softplus(value):
+    return (value.exp() + 1).log()
+
+
+class WhileLoop(nn.Module):
+    def forward(self, x):
+        return torch.while_loop(
+            lambda turn, _: turn < 2, lambda turn, v: (turn + 1, softplus(v)), (torch.tensor(0), x)
+        )[1]
+
+
+class Mapped(nn.Module):
+    def forward(self, x):
+        return torch._higher_order_ops.map(softplus, x)
+
+
+class WithoutGradients(nn.Module):
+    def forward(self, x):
+        with torch.no_grad():
+            y = softplus(x)
+        return y + 0
+
+
+class WithoutAutocast(nn.Module):
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            y = softplus(x)
+        return y + 0
+
+
+@pytest.mark.parametrize("kind", [WhileLoop, Mapped, WithoutGradients, WithoutAutocast])
+def test_a_fault_inside_any_exported_body_is_repaired(tmp_path, kind):
+    x = torch.tensor([[1.0, 2.0], [100.0, 0.0]])
+    report = diagnose(tmp_path, kind(), {"x": x}, "export")
+    assert (report.culprits[0].op, report.culprits[0].rows) == ("aten::exp", [1])
+    assert torch.allclose(repaired(tmp_path, report)(x), kind()(x.double()).float())

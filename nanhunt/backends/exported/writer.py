@@ -72,7 +72,9 @@ class _Writer:
     def _copy(self, site: Site, call: FxCall, operands: dict[str, Any]) -> None:
         old = call.node
         if old.op == "output":
-            self.new.output(tuple(operands.values())).meta = dict(old.meta)
+            # A loop's condition returns one bare value, and PyTorch refuses it in a tuple.
+            results = operands["arg0"] if isinstance(old.args[0], fx.Node) else tuple(operands.values())
+            self.new.output(results).meta = dict(old.meta)
             return
         args, kwargs = call.arguments(site, operands)
         node = self.new.create_node(old.op, call.target(site), tuple(args), kwargs, name=old.name)
