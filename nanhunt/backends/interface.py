@@ -47,7 +47,7 @@ class Backend(ABC):
 
     @abstractmethod
     def reopen(self, path: Path) -> "Backend":
-        """Load what `save` wrote, the way a user would. Raises EditError if it does not load."""
+        """Load what `save` wrote, the way a user would. Raises BadInput or EditError if it does not load."""
 
     def handover(self, graph: Graph, widening: Widen) -> dict[str, str]:
         """How to keep these sites wide in the tools that go with this format, by the tool's name."""

@@ -42,7 +42,8 @@ def save_and_verify(start: Setup, result: Setup, folder: Path, batch_files: Sequ
     except (EditError, BadInput, NotVerified) as error:
         for path in written:
             path.unlink()
-        raise NotVerified(f"The repair did not survive saving and loading: {str(error).rstrip('.')}.") from error
+        reason = error.cause if isinstance(error, BadInput) else str(error)
+        raise NotVerified(f"The repair did not survive saving and loading: {reason.rstrip('.')}.") from error
     return repair
 
 

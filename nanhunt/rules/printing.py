@@ -6,6 +6,7 @@ from typing import Any
 
 from nanhunt.dtypes import DType
 from nanhunt.graph.expr import Call, Const, Expr, Var, number
+from nanhunt.graph.vocabulary import REDUCTIONS
 
 ATOM = 9
 Printed = tuple[str, int]  # the text, and how tightly it binds
@@ -34,7 +35,6 @@ _METHODS = {"cast": "to", "cast_like": "type_as", "copy": "copy_"} | {
     op: op
     for op in ("sum", "mean", "prod", "amax", "abs", "detach", "clone", "clamp", "unsqueeze", "cumsum", "cumprod")
 }
-_REDUCES = ("sum", "mean", "prod", "amax", "logsumexp", "norm")
 
 
 def literal(value: Any) -> str:
@@ -97,7 +97,7 @@ class _Printer:
             return f"{receiver}.clamp({'min' if op == 'maximum' else 'max'}={rest[0]})"
         if op == "logaddexp" and scalar:
             rest = [f"torch.full_like({first}, {rest[0]})"]
-        elif op in _REDUCES:
+        elif op in REDUCTIONS:
             if args[1] == Const(None) and op == "logsumexp":
                 return f"torch.logsumexp({receiver}.flatten(), 0)"
             one = (

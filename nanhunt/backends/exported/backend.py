@@ -24,7 +24,6 @@ from nanhunt.backends.pytorch.tracer import Tracer
 from nanhunt.backends.pytorch.weights import Weights
 from nanhunt.batch.model import InputSpec, Signature
 from nanhunt.errors import BadInput
-from nanhunt.graph.edits import EditError
 from nanhunt.graph.model import Graph
 from nanhunt.options import Options
 
@@ -82,12 +81,9 @@ class ExportedBackend(TorchBackend):
         return [path]
 
     def reopen(self, path: Path) -> "ExportedBackend":
-        try:
-            reopened = ExportedBackend(path, self.options)
-            with _quiet():
-                reopened.program.module()
-        except BadInput as error:
-            raise EditError(error.cause) from error
+        reopened = ExportedBackend(path, self.options)
+        with _quiet():
+            reopened.program.module()
         return reopened
 
     def _argument(self, spec: Any, inputs: dict[str, torch.Tensor]) -> Any:

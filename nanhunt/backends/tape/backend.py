@@ -23,7 +23,6 @@ from nanhunt.capture.archive import read_capture, refusing_damage, write_capture
 from nanhunt.capture.format import BACKWARD, FUNCTION, GRAD, Capture, Op
 from nanhunt.capture.trees import Ref
 from nanhunt.errors import BadInput
-from nanhunt.graph.edits import EditError
 from nanhunt.graph.model import Graph
 from nanhunt.options import Options
 from nanhunt.trace import Probe, Trace
@@ -135,10 +134,7 @@ class TapeBackend(TorchBackend):
         return [path]
 
     def reopen(self, path: Path) -> "TapeBackend":
-        try:
-            return open_tape(path, self._asked)
-        except BadInput as error:
-            raise EditError(error.cause) from error
+        return open_tape(path, self._asked)
 
     def _name_tensors(self) -> dict[int, str]:
         names: dict[int, str] = {}

@@ -20,7 +20,6 @@ from nanhunt.backends.torchscript.inliner import Inliner
 from nanhunt.backends.torchscript.reader import Reader
 from nanhunt.batch.model import Batch, Signature
 from nanhunt.errors import BadInput
-from nanhunt.graph.edits import EditError
 from nanhunt.graph.expr import Const
 from nanhunt.graph.model import Graph
 from nanhunt.options import Options
@@ -85,10 +84,7 @@ class TorchScriptBackend(TorchBackend):
         return [path]
 
     def reopen(self, path: Path) -> "TorchScriptBackend":
-        try:
-            return TorchScriptBackend(path, self.options)
-        except BadInput as error:
-            raise EditError(error.cause) from error
+        return TorchScriptBackend(path, self.options)
 
     def _compile(self, graph: Graph, autocast: torch.dtype | None) -> Any:
         compiled = self._compiled.setdefault(graph, {})
