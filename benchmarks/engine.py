@@ -42,7 +42,8 @@ def import_for(files: Files) -> None:
 
 
 def cost_of_trace(files: Files, device: str) -> Cost:
-    import_for(files)
+    if files.format == "onnx":  # the only one whose time is quoted; PyTorch's imports count as they are needed
+        import_for(files)
     return cost_of(lambda: load_tracer(files, device)(), device)[0]
 
 
@@ -69,7 +70,6 @@ def repair_in_steps(
         report = repair()
         require_repair(report)
         stages = report.run.timings
-        searches.append(stages["total"] - stages["loading"] - stages["verifying"])
+        searches.append(stages["total"] - stages["loading"] - stages["saving"])
         plain = min(plain, timed(step, device)[0])
-    seconds = min(searches) + plain  # the verifying stage is saving and loading, but for one run
-    return seconds / plain, f"{against(seconds, plain)}; {report.run.runs} runs", report
+    return min(searches) / plain, f"{against(min(searches), plain)}; {report.run.runs} runs", report

@@ -62,13 +62,14 @@ def investigate(setup: Setup, model_name: str, folder: Path, batch_files: Sequen
         (plan.result if plan.result and plan.result.options == start.options else None) or start
     )
     lab.enter("reporting")
+    timings = lab.timings | {"total": sum(lab.timings.values())}
     report.run = Run(
         model=model_name,
         format=backend.format,
         options=start.options.model_dump(warnings=False),
         device=backend.device,
         versions={"nanhunt": nanhunt.__version__, **backend.versions},
-        timings={stage: round(seconds, 4) for stage, seconds in [*lab.timings.items(), ("total", lab.timings.total())]},
+        timings={stage: round(seconds, 4) for stage, seconds in timings.items()},
         ops=sum(event.direction == "forward" for event in start.trace.events),
         runs=lab.runs,
         batch_size=start.batch.size,

@@ -126,6 +126,8 @@ class Probe:
     widen: str | None = None  # a shadow run: compute in the next wider type whatever has this type, or a narrower one
     count_below: float | None = None
     compare: bool = False  # also run the second way that the options name
+    plain: bool = False  # trace nothing, and leave the saved model to its own runtime, if that computes the same
+    resume: tuple[Any, ...] = ()  # the checkpoints of a run on this batch with these options, maybe of another graph
 
 
 @dataclass(eq=False)
@@ -144,6 +146,7 @@ class Trace:
     kept: dict[Moment, Snapshot] = field(default_factory=dict)
     mismatch: Mismatch | None = None
     not_checked: list[str] = field(default_factory=list)
+    checkpoints: tuple[Any, ...] = ()  # the backend's own, if it can resume a run
 
     @cached_property
     def outputs(self) -> list[Array]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -27,7 +28,7 @@ class Lab:
 
     def __init__(self, on_progress: OnProgress | None, time_budget: float | None) -> None:
         self.runs = self.trials = 0
-        self.timings = Counter[str]()
+        self.timings = defaultdict[str, float](float)
         self.not_checked: dict[str, None] = {}
         self._on_progress = on_progress
         self._started = self._stage_started = time.monotonic()
@@ -37,10 +38,20 @@ class Lab:
 
     def enter(self, stage: Stage, detail: str = "") -> None:
         now = time.monotonic()
-        self.timings[self._stage] += now - self._stage_started  # type: ignore[assignment]
+        self.timings[self._stage] += now - self._stage_started
         self._stage, self._stage_started = stage, now
         if self._on_progress:
             self._on_progress(Progress(stage=stage, detail=detail[:300], trials=self.trials))
+
+    @contextmanager
+    def apart(self, name: str) -> Iterator[None]:
+        """Times this work under its own name, and not as part of the stage."""
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self.timings[name] += (spent := time.monotonic() - started)
+            self._stage_started += spent
 
     def out_of_time(self, skipped: str) -> bool:
         """If so, the report says what was `skipped`."""
@@ -63,11 +74,12 @@ class Setup:
     batch: Batch
     options: Options
     rows: tuple[int, ...] | None = None  # each sample's number in the uploaded batch, once some have been dropped
+    inherited: tuple[Any, ...] = ()  # checkpoints, from the setup of which this one is an edit
     shadows_so_far: dict[str, Trace | None] = field(default_factory=dict, init=False)
 
     def run(self, probe: Probe = Probe()) -> Trace:  # noqa: B008 - it is frozen
         self.lab.runs += 1
-        return self.backend.run(self.graph, self.batch, self.options, probe)
+        return self.backend.run(self.graph, self.batch, self.options, replace(probe, resume=self._checkpoints))
 
     @cached_property
     def trace(self) -> Trace:
@@ -85,10 +97,14 @@ class Setup:
         return self.shadows_so_far[narrow]
 
     def but(self, **changes: Any) -> Setup:
-        return replace(self, **changes)
+        return replace(self, inherited=(), **changes)
 
     def edited(self, edits: Iterable[Edit]) -> Setup:
-        return self.but(graph=edited(self.graph, edits))
+        return replace(self, graph=edited(self.graph, edits), inherited=self._checkpoints)
+
+    @property
+    def _checkpoints(self) -> tuple[Any, ...]:
+        return self.trace.checkpoints if "trace" in vars(self) else self.inherited
 
     def _run_shadow(self, narrow: str) -> Trace | None:
         if narrow not in dtypes.WIDER:

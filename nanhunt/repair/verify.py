@@ -10,6 +10,7 @@ from nanhunt.batch import bind, read_entries, write_batch
 from nanhunt.errors import BadInput
 from nanhunt.graph.edits import EditError
 from nanhunt.report import Repair
+from nanhunt.trace import Probe, Trace
 
 
 class NotVerified(Exception):
@@ -25,9 +26,10 @@ def save_and_verify(start: Setup, result: Setup, folder: Path, batch_files: Sequ
     try:
         reloaded = result.but()
         if result.graph is not start.graph:
-            written += start.backend.save(result.graph, folder)
+            with start.lab.apart("saving"):
+                written += start.backend.save(result.graph, folder)
+                backend = start.backend.reopen(written[0])
             repair.model, *repair.extra_files = (path.name for path in written)
-            backend = start.backend.reopen(written[0])
             reloaded = reloaded.but(
                 backend=backend, graph=backend.graph, options=backend.options.model_copy(update=repair.options)
             )
@@ -48,8 +50,13 @@ def save_and_verify(start: Setup, result: Setup, folder: Path, batch_files: Sequ
 
 
 def _check(reloaded: Setup, tried: Setup) -> None:
-    trace = reloaded.trace
+    trace = reloaded.run(Probe(plain=True))
     if not trace.clean:
         raise NotVerified(trace.raised.message if trace.raised else "it gives NaN or Inf")
-    if (output_error(float_outputs(trace), float_outputs(tried.trace)) or 0.0) > CLOSE:
+    # A runtime has fusions and random draws of its own, so where it differs, the op-by-op run decides.
+    if _differs(trace, tried.trace) and (not reloaded.trace.clean or _differs(reloaded.trace, tried.trace)):
         raise NotVerified("its outputs differ from the trial's")
+
+
+def _differs(trace: Trace, wanted: Trace) -> bool:
+    return (output_error(float_outputs(trace), float_outputs(wanted)) or 0.0) > CLOSE

@@ -55,7 +55,7 @@ def test_a_second_onnx_provider_is_given_the_same_operands(tmp_path, monkeypatch
 
         def run(self, node, *args, **kwargs):
             results = super().run(node, *args, **kwargs)
-            return [results[0] * 1.1] if self.is_second and node.op_type == "Sigmoid" else results
+            return [results[0] * 1.1] if self.is_second and node.op == "Sigmoid" else results
 
     monkeypatch.setattr(onnx_backend, "Kernels", Broken)
     monkeypatch.setattr(onnx_backend.ort, "get_available_providers", lambda: ["OtherExecutionProvider"])

@@ -5,13 +5,15 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
+from torch.utils._pytree import tree_unflatten
 
 from nanhunt import dtypes
 from nanhunt.backends.exported.writer import rewritten
@@ -62,7 +64,10 @@ class ExportedBackend(TorchBackend):
     def forward(
         self, graph: Graph, inputs: dict[str, torch.Tensor], tracer: Tracer, autocast: torch.dtype | None
     ) -> Any:
-        arguments = [self._argument(spec, inputs) for spec in self.specs]
+        arguments = [
+            _given(spec, inputs) if spec.kind == InputKind.USER_INPUT else self.state.get(str(spec.target))
+            for spec in self.specs
+        ]
         results = Interpreter(graph, tracer, self.device, autocast).run(*arguments)
         outputs = []
         for spec, result in zip(self.program.graph_signature.output_specs, results, strict=True):
@@ -83,16 +88,8 @@ class ExportedBackend(TorchBackend):
     def reopen(self, path: Path) -> "ExportedBackend":
         reopened = ExportedBackend(path, self.options)
         with _quiet():
-            reopened.program.module()
+            reopened.plain_call = partial(_call, reopened.program, reopened.program.module())
         return reopened
-
-    def _argument(self, spec: Any, inputs: dict[str, torch.Tensor]) -> Any:
-        if spec.kind != InputKind.USER_INPUT:
-            return self.state.get(spec.target)
-        if isinstance(spec.arg, ConstantArgument):
-            return spec.arg.value
-        given = inputs[spec.arg.name]
-        return given if type(spec.arg).__name__ == "TensorArgument" else given.item()
 
     def _inputs(self) -> Iterator[InputSpec]:
         examples = {node.name: node.meta.get("val") for node in self.program.graph.nodes if node.op == "placeholder"}
@@ -106,6 +103,19 @@ class ExportedBackend(TorchBackend):
                 # A cast to a narrower type is the run's business, so that the shadow still sees the whole values.
                 recast = self.options.precision != "model" and dtype_name(example.dtype) in dtypes.HALVES
                 yield InputSpec(spec.arg.name, np.dtype("float32" if recast else dtype_name(example.dtype)), shape)
+
+
+def _given(spec: Any, inputs: dict[str, torch.Tensor]) -> Any:
+    if isinstance(spec.arg, ConstantArgument):
+        return spec.arg.value
+    given = inputs[spec.arg.name]
+    return given if isinstance(spec.arg, TensorArgument) else given.item()
+
+
+def _call(program: ExportedProgram, module: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> Any:
+    specs = (spec for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT)
+    args, kwargs = tree_unflatten([_given(spec, inputs) for spec in specs], program.call_spec.in_spec)
+    return module(*args, **kwargs)
 
 
 def _load(path: Path) -> ExportedProgram:

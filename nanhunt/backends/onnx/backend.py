@@ -12,18 +12,19 @@ from nanhunt.backends.failures import raise_if_out_of_memory, short_message
 from nanhunt.backends.interface import Backend
 from nanhunt.backends.onnx import compare, loader, precision
 from nanhunt.backends.onnx.handover import EDITING_WEIGHTS, block_lists
-from nanhunt.backends.onnx.kernels import CPU, Kernels, Provider, new_session
+from nanhunt.backends.onnx.kernels import CPU, Kernels, Operation, Provider, new_session
 from nanhunt.backends.onnx.lowering import nodes_for
 from nanhunt.backends.onnx.reader import read_graph
 from nanhunt.backends.onnx.schemas import opset_of, type_name
 from nanhunt.backends.onnx.stepper import Stepper
+from nanhunt.backends.onnx.values import conclude, hold
 from nanhunt.backends.onnx.writer import write_model
 from nanhunt.batch.model import Array, Batch, InputSpec, Signature
 from nanhunt.errors import BadInput
 from nanhunt.graph.edits import EditError, Widen
 from nanhunt.graph.model import Graph, Site
 from nanhunt.options import Options
-from nanhunt.trace import Probe, Reading, Trace
+from nanhunt.trace import Probe, Raised, Reading, Trace
 
 _CUDA = "CUDAExecutionProvider"
 _FOR_TRAINING = {
@@ -69,10 +70,15 @@ class OnnxBackend(Backend):
         self.weight_readings: dict[str, Reading] = {}
         self.graph = read_graph(self.proto, self.weights)
         self.signature = Signature(tuple(_input_spec(each) for each in self.proto.graph.input))
+        self.output_names = [each.name for each in self.proto.graph.output]
         self.kernels = Kernels(self.proto, self.provider)
-        self._nodes: WeakKeyDictionary[Graph, dict[str, list[onnx.NodeProto]]] = WeakKeyDictionary()
+        self._whole_session: ort.InferenceSession | None = None  # of a repair that was loaded again
+        self._uploaded_operations: dict[str, list[Operation]] = {}
+        self._lowered_operations: WeakKeyDictionary[Graph, dict[str, list[Operation]]] = WeakKeyDictionary()
 
     def run(self, graph: Graph, batch: Batch, options: Options, probe: Probe) -> Trace:
+        if probe.plain and self._whole_session and not self._holds_halves(batch):
+            return self._run_whole(self._whole_session, batch)
         self.kernels.forget_random_state()
         second = self.second_provider if probe.compare else None
         kernels = Kernels(self.proto, second) if second and second != self.provider else None
@@ -84,13 +90,13 @@ class OnnxBackend(Backend):
                 trace.mismatch = compare.find_fusion_mismatch(self, graph, batch, trace, second)
         return trace
 
-    def nodes(self, graph: Graph, site: Site) -> list[onnx.NodeProto]:
-        if site is self.graph.by_id.get(site.id) and site.op != "ConstantOfShape":
-            return [site.native.proto]
-        lowered = self._nodes.setdefault(graph, {})
-        if site.id not in lowered:
-            lowered[site.id] = nodes_for(graph, site, opset_of(self.proto))
-        return lowered[site.id]
+    def operations(self, graph: Graph, site: Site) -> list[Operation]:
+        as_uploaded = site is self.graph.by_id.get(site.id) and site.op != "ConstantOfShape"
+        known = self._uploaded_operations if as_uploaded else self._lowered_operations.setdefault(graph, {})
+        if site.id not in known:
+            nodes = [site.native.proto] if as_uploaded else nodes_for(graph, site, opset_of(self.proto))
+            known[site.id] = [Operation(node) for node in nodes]
+        return known[site.id]
 
     def tensor(self, name: str) -> Array:
         return self.weights[name]
@@ -102,21 +108,38 @@ class OnnxBackend(Backend):
     def reopen(self, path: Path) -> "OnnxBackend":
         # With the optimiser on, as users load it: some fusions fail on casts that are sound in themselves.
         # A CPU has few kernels for bfloat16, and a model that did not load before is not the repair's fault.
-        refusal = None if self.options.precision == "bf16" else self._refusal(path)
-        if refusal and not self._refusal(self.path):
-            raise EditError(f"ONNX Runtime does not load it: {refusal}")
-        return OnnxBackend(path, self.options.model_copy(update={"precision": "model"}))
-
-    def _refusal(self, path: Path) -> str | None:
-        try:
-            new_session(str(path), self.provider, optimised=True, threads=1)
-        except Exception as error:  # ONNX Runtime's errors share no base class
-            raise_if_out_of_memory(error)
-            return short_message(error)
-        return None
+        session = None if self.options.precision == "bf16" else self._session_or_refusal(path)
+        if isinstance(session, str) and not isinstance(self._session_or_refusal(self.path), str):
+            raise EditError(f"ONNX Runtime does not load it: {session}")
+        reopened = OnnxBackend(path, self.options.model_copy(update={"precision": "model"}))
+        reopened._whole_session = None if isinstance(session, str) else session
+        return reopened
 
     def handover(self, graph: Graph, widening: Widen) -> dict[str, str]:
         return block_lists(graph, widening)
+
+    def _session_or_refusal(self, path: Path) -> ort.InferenceSession | str:
+        try:
+            return new_session(str(path), self.provider, optimised=True)
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise_if_out_of_memory(error)
+            return short_message(error)
+
+    def _holds_halves(self, batch: Batch) -> bool:
+        """A whole session on the CPU would widen them, and so hide an overflow."""
+        computing = (site for site in self.graph.sites if not site.plumbing)
+        named = (name for site in computing for each in self.operations(self.graph, site) for name in each.named_types)
+        given = (array.dtype.name for array in (*self.weights.values(), *batch.inputs.values()))
+        return not {*named, *given}.isdisjoint(dtypes.HALVES)
+
+    def _run_whole(self, session: ort.InferenceSession, batch: Batch) -> Trace:
+        trace = Trace([], [])
+        try:
+            conclude(trace, self.output_names, [hold(each) for each in session.run(None, batch.inputs)])
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            trace.raised = Raised(short_message(error), None)
+        return trace
 
 
 def _input_spec(value: onnx.ValueInfoProto) -> InputSpec:

@@ -46,6 +46,35 @@ class NoKernel(Exception):
     """ONNX Runtime cannot run this node with these types."""
 
 
+class Operation:
+    """A node, with what a run needs of it read out once: reaching a protobuf's fields takes as long as a small op."""
+
+    def __init__(self, proto: onnx.NodeProto) -> None:
+        self.proto, self.op = proto, proto.op_type
+        self.inputs, self.outputs = tuple(proto.input), tuple(proto.output)
+        codes = [each.i if each.name in TYPE_ATTRIBUTES else each.t.data_type for each in proto.attribute]
+        self.named_types = {name for code in codes if code and (name := type_name(code)) in dtypes.FLOATS}
+        self.draws_floats = self.op.startswith("Random")
+        self.is_random = self.draws_floats or self.op in ("Multinomial", "Bernoulli")
+        is_constant = self.op == "Constant" and proto.attribute[0].name == "value"
+        self.constant = numpy_helper.to_array(proto.attribute[0].t) if is_constant else None
+        attributes = tuple(each.SerializeToString() for each in proto.attribute)
+        self.form = self.op, proto.domain, attributes, tuple(map(bool, self.outputs))
+
+    def retyped(self, old: set[str], new: str) -> "Operation":
+        """With the types that its attributes name exchanged."""
+        if old.isdisjoint(self.named_types):
+            return self
+        copy = onnx.NodeProto()
+        copy.CopyFrom(self.proto)
+        for attribute in copy.attribute:
+            if attribute.name in TYPE_ATTRIBUTES and attribute.i:
+                attribute.i = type_code(new)
+            elif attribute.type == onnx.AttributeProto.TENSOR:
+                attribute.t.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(attribute.t).astype(new)))
+        return Operation(copy)
+
+
 class Kernels:
     """Nodes that differ only in their names share a session."""
 
@@ -53,19 +82,18 @@ class Kernels:
         self.provider = provider
         self._empty = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
         self._sessions: dict[Any, ort.InferenceSession | NoKernel] = {}
+        self._random_sessions: dict[Any, ort.InferenceSession | NoKernel] = {}
         self._threads = min(os.cpu_count() or 1, MAX_THREADS)
 
     def forget_random_state(self) -> None:
-        self._sessions = {key: session for key, session in self._sessions.items() if key[0] is None}
+        self._random_sessions.clear()
 
-    def run(self, node: onnx.NodeProto, inputs: Sequence[Any], seed: int, lenient: bool = False) -> list[Any]:
+    def run(self, node: Operation, inputs: Sequence[Any], seed: int, lenient: bool = False) -> list[Any]:
         """With `lenient`, a float64 node that has no kernel runs in float32. A narrower one always may."""
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            return [numpy_helper.to_array(node.attribute[0].t)]
-        types = {dtypes.name_of(each.dtype) for each in inputs if isinstance(each, np.ndarray)} | set(
-            _named_types(node)
-        )
-        if node.op_type.startswith("Random") and (others := types - {"float32"}):  # one seed, one draw in every type
+        if node.constant is not None:
+            return [node.constant]
+        types = {dtypes.name_of(each.dtype) for each in inputs if isinstance(each, np.ndarray)} | node.named_types
+        if node.draws_floats and (others := types - {"float32"}):  # one seed, one draw in every type
             return self._through_float32(node, inputs, seed, others.pop())
         if "bfloat16" in types:  # NumPy arrays of it cannot be passed
             return self._through_float32(node, inputs, seed, "bfloat16")
@@ -77,40 +105,32 @@ class Kernels:
                 raise
             return self._through_float32(node, inputs, seed, other)
 
-    def _through_float32(self, node: onnx.NodeProto, inputs: Sequence[Any], seed: int, dtype: str) -> list[Any]:
-        stand_in = retyped(node, {dtype}, "float32")
-        named = _named_types(node)
-        if node.op_type == "CastLike":
-            named = [inputs[1].dtype.name]
+    def _through_float32(self, node: Operation, inputs: Sequence[Any], seed: int, dtype: str) -> list[Any]:
+        named = {inputs[1].dtype.name} if node.op == "CastLike" else node.named_types
         with np.errstate(over="ignore"):
             inputs = [each.astype(np.float32) if getattr(each, "dtype", None) == dtype else each for each in inputs]
-            results = self._run(stand_in, inputs, seed)
+            results = self._run(node.retyped({dtype}, "float32"), inputs, seed)
             if named and dtype not in named:
                 return results
             return [each.astype(dtype) if getattr(each, "dtype", None) == np.float32 else each for each in results]
 
-    def _run(self, node: onnx.NodeProto, inputs: Sequence[Any], seed: int) -> list[Any]:
-        random = node.op_type.startswith("Random") or node.op_type in ("Multinomial", "Bernoulli")
-        packed = any(_is_packed(each) for each in inputs)
-        large = any(getattr(each, "size", 0) > _SMALL for each in inputs)
-        key = (
-            node.name if random else None,
-            node.name if packed else None,
-            node.op_type,
-            node.domain,
-            tuple(each.SerializeToString() for each in node.attribute),
-            tuple(_type_key(each) for each in inputs),
-            tuple(map(bool, node.output)),
-            large,
-        )
-        if key not in self._sessions:
-            self._sessions[key] = self._session(node, inputs, seed if random else None, self._threads if large else 1)
-        session = self._sessions[key]
+    def _run(self, node: Operation, inputs: Sequence[Any], seed: int) -> list[Any]:
+        feeds, packed, large = {}, False, False
+        for index, each in enumerate(inputs):
+            if _is_packed(each):
+                packed = True
+            elif each is not None:
+                feeds[f"in{index}"] = each
+            large |= getattr(each, "size", 0) > _SMALL
+        sessions = self._random_sessions if node.is_random else self._sessions
+        key = node.form, tuple(map(_type_key, inputs)), large, node.proto.name if packed or node.is_random else None
+        if (session := sessions.get(key)) is None:
+            threads = self._threads if large else 1
+            session = sessions[key] = self._session(node.proto, inputs, seed if node.is_random else None, threads)
         if isinstance(session, NoKernel):
-            raise session
-        feeds = {f"in{index}": each for index, each in enumerate(inputs) if each is not None and not _is_packed(each)}
+            raise NoKernel(*session.args)  # anew, since a traceback would keep these operands alive
         results = iter(session.run(None, feeds))
-        return [next(results) if name else None for name in node.output]
+        return [next(results) if name else None for name in node.outputs]
 
     def _session(self, node: onnx.NodeProto, inputs: Sequence[Any], seed: int | None, threads: int) -> Any:
         model = onnx.ModelProto()
@@ -135,25 +155,6 @@ class Kernels:
             return new_session(model.SerializeToString(), self.provider, threads=threads)
         except Exception as error:  # ONNX Runtime's errors share no base class
             return NoKernel(str(error))
-
-
-def retyped(node: onnx.NodeProto, old: set[str], new: str) -> onnx.NodeProto:
-    """The node with the types that its attributes name exchanged."""
-    if old.isdisjoint(_named_types(node)):
-        return node
-    copy = onnx.NodeProto()
-    copy.CopyFrom(node)
-    for attribute in copy.attribute:
-        if attribute.name in TYPE_ATTRIBUTES and attribute.i:
-            attribute.i = type_code(new)
-        elif attribute.type == onnx.AttributeProto.TENSOR:
-            attribute.t.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(attribute.t).astype(new)))
-    return copy
-
-
-def _named_types(node: onnx.NodeProto) -> list[str]:
-    codes = [each.i if each.name in TYPE_ATTRIBUTES else each.t.data_type for each in node.attribute]
-    return [name for code in codes if code and (name := type_name(code)) in dtypes.FLOATS]
 
 
 def _is_packed(value: Any) -> bool:

@@ -1,40 +1,34 @@
-"""Runs a graph site by site, into loops and branches, and records the events."""
+"""Runs a graph site by site, and records the events."""
 
 from __future__ import annotations
 
 import math
 from collections import ChainMap, Counter
-from collections.abc import MutableMapping, Sequence
-from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
 
 from nanhunt import dtypes
 from nanhunt.backends.failures import raise_if_out_of_memory, short_message
+from nanhunt.backends.onnx.checkpoints import Keeper, still_valid
+from nanhunt.backends.onnx.control import run_control
 from nanhunt.backends.onnx.extremes import measure
-from nanhunt.backends.onnx.kernels import Kernels, NoKernel, retyped
+from nanhunt.backends.onnx.kernels import Kernels, NoKernel, Operation
+from nanhunt.backends.onnx.values import Held, Values, arrays_in, conclude, hold
 from nanhunt.batch.model import Array, Batch
 from nanhunt.distance import beyond_rounding, disagreement
 from nanhunt.errors import BadInput
 from nanhunt.graph.edits import EditError
 from nanhunt.graph.expr import Const
 from nanhunt.graph.model import Graph, Site
-from nanhunt.trace import Event, Mismatch, Origin, Probe, Raised, Reading, Result, Snapshot, Trace
+from nanhunt.trace import Event, Mismatch, Origin, Probe, Raised, Reading, Snapshot, Trace
 
 if TYPE_CHECKING:
     from nanhunt.backends.onnx.backend import OnnxBackend
 
 _REARRANGES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity"})
-
-
-class Held(NamedTuple):
-    value: Any  # an array, or a list of them
-    reading: Reading
-
-
-Values = MutableMapping[str, Held]
 
 
 class _Enough(Exception):
@@ -53,12 +47,9 @@ class Stepper:
 
     def run(self, batch: Batch) -> Trace:
         trace = self.trace
-        inputs = [
-            self._held(self._widened(batch.inputs[name]), Origin("input", name)) for name in self.graph.parameters[""]
-        ]
         try:
             with np.errstate(all="ignore"):
-                outputs = self._scope("", inputs, {})
+                outputs = self._outermost_scope(batch)
         except _Enough:
             return trace
         except (EditError, BadInput):
@@ -67,30 +58,61 @@ class Stepper:
             raise_if_out_of_memory(error)
             trace.raised = Raised(short_message(error), self.current)
             return trace
-        names = [each.name for each in self.backend.proto.graph.output]
-        trace.results = [Result("output", name, each.reading) for name, each in zip(names, outputs, strict=True)]
-        arrays = [array for each in outputs for array in _arrays(each.value)]
-        trace.read_outputs = lambda: [array for array in arrays if array.dtype.kind != "O"]
+        conclude(trace, self.backend.output_names, outputs)
         return trace
 
-    def _scope(self, scope: str, arguments: Sequence[Held], outer: Values) -> list[Held]:
+    def _outermost_scope(self, batch: Batch) -> list[Held]:
+        probe, trace = self.probe, self.trace
+        changes_every_site = probe.widen or probe.count_below or probe.compare
+        probed = {each[0] for each in (*probe.keep, *probe.heal)}
+        valid = [] if changes_every_site else still_valid(probe.resume, self.graph, probed)
+        if valid:
+            first, values, trace.events = valid[-1].step, dict(valid[-1].values), list(valid[-1].events)
+        else:
+            first, values = 0, {name: self._input(name, batch) for name in self.graph.parameters[""]}
+            self._learn_types(values)
+        keeper = None if changes_every_site or probed else Keeper(self.graph, valid)
+        *steps, (end, _) = self.graph.schedule[""]
+        for step, (site, frees) in enumerate(steps[first:], first):
+            made = self._step(site, values)
+            freed = [values.pop(value) for value in frees]
+            if keeper:
+                keeper.after_step(step, made, freed, values, trace.events)
+            del made, freed
+        trace.checkpoints = keeper.checkpoints if keeper else ()
+        return [self._read(value, values) for _, value in end.refs()]
+
+    def _body(self, outer: Values, scope: str, arguments: Sequence[Held]) -> list[Held]:
         own = dict(zip(self.graph.parameters[scope], arguments, strict=True))
         self._learn_types(own)
-        values: Values = ChainMap(own, outer) if scope else own
+        values = ChainMap(own, outer)
         *steps, (end, _) = self.graph.schedule[scope]
         for site, frees in steps:
-            operands = {name: self._read(value, values) for name, value in site.refs()}
-            results = self._control(site, operands, values) if site.bodies else self._compute(site, operands)
-            self._learn_types(produced := dict(zip(site.outputs, results, strict=True)))
-            own |= produced
-            del operands, results, produced
+            self._step(site, values)
             for value in frees:
                 del own[value]
         return [self._read(value, values) for _, value in end.refs()]
 
+    def _step(self, site: Site, values: Values) -> list[Held]:
+        operands = {name: self._read(value, values) for name, value in site.refs()}
+        if site.bodies:
+            results = run_control(self.graph, site, operands, partial(self._body, values))
+        elif site.plumbing:
+            results = [hold(each) for each in self._execute(site, operands, self.backend.kernels)]
+        else:
+            results = self._compute(site, operands)
+        self._learn_types(made := dict(zip(site.outputs, results, strict=True)))
+        values.update(made)
+        return results
+
     def _learn_types(self, values: Values) -> None:
         if not self.wide:
             self.graph.dtypes.update({name: each.reading.dtype for name, each in values.items() if each.reading.dtype})
+
+    def _input(self, name: str, batch: Batch) -> Held:
+        held = hold(self._widened(batch.inputs[name]), self.probe.count_below)
+        held.reading.origin = Origin("input", name)
+        return held
 
     def _read(self, name: str, values: Values) -> Held:
         if name in values:
@@ -107,27 +129,15 @@ class Stepper:
         return Held(self._widened(array), readings[name])
 
     def _widened(self, array: Array) -> Array:
-        return array.astype(self.wide) if self.wide and array.dtype.name in self.narrow else array
-
-    def _held(self, value: Any, origin: Origin | None = None) -> Held:
-        if isinstance(value, np.ndarray):
-            reading = measure(value, self.probe.count_below)
-        else:  # a sequence counts as one value
-            items = [measure(array) for array in _arrays(value)]
-            bounds = np.array([(item.low, item.high) for item in items] or [(0.0, 0.0)])
-            reading = Reading("", (), float(bounds.min()), float(bounds.max()))
-        reading.origin = origin
-        return Held(value, reading)
+        return array.astype(self.wide) if self.wide and dtypes.name_of(array.dtype) in self.narrow else array
 
     def _compute(self, site: Site, operands: dict[str, Held]) -> list[Held]:
-        if site.plumbing:
-            return [self._held(each) for each in self._execute(site, operands, self.backend.kernels)]
         readings = {name: each.reading for name, each in operands.items()} | _infinite_attributes(site)
         self.current = event = Event(len(self.trace.events), site, self.turns[site.id], "forward", readings)
         self.trace.events.append(event)
         self.turns[site.id] += 1
         kept = None
-        if event.moment in self.probe.keep:
+        if self.probe.keep and event.moment in self.probe.keep:
             literals = {name: each.value for name, each in site.operands.items() if isinstance(each, Const)}
             kept = self.trace.kept[event.moment] = Snapshot(
                 {name: each.value for name, each in operands.items()} | literals, []
@@ -135,47 +145,48 @@ class Stepper:
         results = self._execute(site, operands, self.backend.kernels)
         if self.second and not self.trace.mismatch:
             self._compare(site, operands, results, self.second)
-        if (site.id, "forward") in self.probe.heal:
-            held = [self._held(_healed(each)) for each in results]
-        elif site.op in _REARRANGES and isinstance(results[0], np.ndarray):
-            same = next(iter(readings.values()))
-            held = [Held(results[0], Reading(same.dtype, results[0].shape, same.low, same.high, tiny=same.tiny))]
-        elif site.op == "Relu" and (given := readings["X"]).finite and not self.probe.count_below:
-            held = [Held(results[0], Reading(given.dtype, given.shape, max(given.low, 0.0), max(given.high, 0.0)))]
-        else:
-            held = [self._held(each) for each in results]
+        held = self._measured(site, readings, results)
         for each in held:
             each.reading.producer = event
             event.outputs.append(each.reading)
         self.current = None
         if kept:
-            kept.outputs.extend(array for each in results for array in _arrays(each))
+            kept.outputs.extend(array for each in results for array in arrays_in(each))
             if len(self.trace.kept) == len(self.probe.keep):
                 raise _Enough
         return held
 
+    def _measured(self, site: Site, operands: dict[str, Reading], results: list[Any]) -> list[Held]:
+        """Where the extremes follow from the operand's, the result is not read."""
+        first, count_below = results[0], self.probe.count_below
+        if self.probe.heal and (site.id, "forward") in self.probe.heal:
+            return [hold(_healed(each), count_below) for each in results]
+        if site.op in _REARRANGES and isinstance(first, np.ndarray):
+            same = next(iter(operands.values()))
+            return [Held(first, Reading(same.dtype, first.shape, same.low, same.high, tiny=same.tiny))]
+        if site.op == "Relu" and (given := operands["X"]).finite and not count_below:
+            return [Held(first, Reading(given.dtype, given.shape, max(given.low, 0.0), max(given.high, 0.0)))]
+        return [hold(each, count_below) for each in results]
+
     def _execute(self, site: Site, operands: dict[str, Held], kernels: Kernels) -> list[Any]:
         values = {value: operands[name].value for name, value in site.refs()}
-        for node in self.backend.nodes(self.graph, site):
-            node = (
-                retyped(node, self.narrow, self.wide) if self.wide and not node.op_type.startswith("Random") else node
-            )
+        for node in self.backend.operations(self.graph, site):
+            if self.wide and not node.draws_floats:
+                node = node.retyped(self.narrow, self.wide)
             try:
-                results = kernels.run(
-                    node, [values.get(name) for name in node.input], self.seed, lenient=bool(self.wide)
-                )
+                results = kernels.run(node, [values.get(name) for name in node.inputs], self.seed, bool(self.wide))
             except NoKernel as error:
                 raise self._refusal(site, node, error) from error
             if self.wide:
                 results = [self._widened(each) if isinstance(each, np.ndarray) else each for each in results]
-            values.update(zip(node.output, results, strict=True))
+            values.update(zip(node.outputs, results, strict=True))
         return [values.get(name) for name in site.outputs]
 
-    def _refusal(self, site: Site, node: onnx.NodeProto, error: NoKernel) -> Exception:
+    def _refusal(self, site: Site, node: Operation, error: NoKernel) -> Exception:
         if self.graph is not self.backend.graph or self.wide:
-            return EditError(f"ONNX Runtime has no {node.op_type} for these types")
+            return EditError(f"ONNX Runtime has no {node.op} for these types")
         return BadInput(
-            f"ONNX Runtime cannot run the node {site.name} ({node.op_type}): {short_message(error)}",
+            f"ONNX Runtime cannot run the node {site.name} ({node.op}): {short_message(error)}",
             "Export the model without custom ops, in an opset that this ONNX Runtime supports.",
         )
 
@@ -185,71 +196,6 @@ class Stepper:
             error = disagreement(first, self._execute(site, operands, second)[0])
             if error > beyond_rounding(first.dtype.name):
                 self.trace.mismatch = Mismatch(site, "forward", error, str(second.provider))
-
-    def _control(self, site: Site, operands: dict[str, Held], values: Values) -> list[Held]:
-        bodies = {body.rpartition(" ")[2]: body for body in site.bodies}
-        if site.op == "If":
-            return self._scope(bodies["then_branch" if operands["cond"].value.item() else "else_branch"], [], values)
-        if site.op == "Loop":
-            return self._loop(site, operands, values)
-        if site.op == "Scan":
-            return self._scan(site, list(operands.values()), values)
-        raise BadInput(
-            f"The node {site.name} ({site.op}) runs a subgraph that cannot be traced.",
-            "Upload that subgraph as a model.",
-        )
-
-    def _loop(self, site: Site, operands: dict[str, Held], values: Values) -> list[Held]:
-        limit = operands.pop("M").value.item() if "M" in operands else math.inf
-        checks = "cond" in operands
-        going = operands.pop("cond") if checks else self._held(np.array(True))
-        carried, turns = list(operands.values()), []
-        for turn in count():
-            if turn >= limit or (checks and not going.value.item()):
-                break
-            going, *results = self._scope(site.bodies[0], [self._held(np.array(turn)), going, *carried], values)
-            carried = results[: len(carried)]
-            turns.append(results[len(carried) :])
-        return carried + [
-            self._stacked([turn[n] for turn in turns], 0) for n in range(len(site.outputs) - len(carried))
-        ]
-
-    def _scan(self, site: Site, operands: list[Held], values: Values) -> list[Held]:
-        def setting(name: str, index: int) -> int:
-            given = self.graph.literal(site, name)
-            return int(given[index]) if given else 0
-
-        states = len(operands) - self.graph.literal(site, "num_scan_inputs")
-        carried, turns = operands[:states], []
-        scanned = [
-            np.moveaxis(each.value, setting("scan_input_axes", n), 0)[
-                :: -1 if setting("scan_input_directions", n) else 1
-            ]
-            for n, each in enumerate(operands[states:])
-        ]
-        for items in zip(*scanned, strict=True):
-            slices = [self._held(np.array(item)) for item in items]
-            for part, whole in zip(slices, operands[states:], strict=True):
-                part.reading.parts = (whole.reading,)
-            results = self._scope(site.bodies[0], [*carried, *slices], values)
-            carried = results[:states]
-            turns.append(results[states:])
-        return carried + [
-            self._stacked(
-                [turn[n] for turn in turns[:: -1 if setting("scan_output_directions", n) else 1]],
-                setting("scan_output_axes", n),
-            )
-            for n in range(len(site.outputs) - states)
-        ]
-
-    def _stacked(self, items: list[Held], axis: int) -> Held:
-        held = self._held(np.stack([each.value for each in items], axis) if items else np.zeros(0, np.float32))
-        held.reading.parts = tuple(each.reading for each in items)
-        return held
-
-
-def _arrays(value: Any) -> list[Array]:
-    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, np.ndarray)]
 
 
 def _healed(value: Any) -> Any:

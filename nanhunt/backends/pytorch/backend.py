@@ -2,7 +2,7 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -37,6 +37,7 @@ class TorchBackend(Backend):
     weights: Weights
     weight_editing = EDITING_WEIGHTS
     needs_grad_mode = False  # the forward pass itself uses autograd, or asks whether it is on
+    plain_call: Callable[[dict[str, torch.Tensor]], Any] | None = None  # of a repair that was loaded again
 
     def __init__(self, options: Options) -> None:
         if options.compare not in (None, "cpu"):
@@ -79,6 +80,8 @@ class TorchBackend(Backend):
 
     def run(self, graph: Graph, batch: Batch, options: Options, probe: Probe) -> Trace:
         casts = _casts(options, probe)
+        if probe.plain and not self._runs_as_saved(graph, options):
+            probe = replace(probe, plain=False)
         with ExitStack() as stack:
             stack.enter_context(self._isolated(options))
             stack.enter_context(self.weights.lent(casts, graph.tensors, train=options.optimizer is not None))
@@ -110,6 +113,12 @@ class TorchBackend(Backend):
             for index in gpus:
                 torch.cuda.default_generators[index].manual_seed(options.seed)
             yield
+
+    def _runs_as_saved(self, graph: Graph, options: Options) -> bool:
+        """Only the traced run applies CUDA's autocast lists, the mode, and this device in place of a baked one."""
+        devices = {str(graph.literal(site, "device") or "cpu") for site in graph.sites if "device" in site.operands}
+        as_saved = options.precision not in dtypes.OF_AUTOCAST and not options.mode
+        return self.plain_call is not None and as_saved and {self.device, *devices} == {"cpu"}
 
     def _may_use_halves(self, graph: Graph, batch: Batch, options: Options) -> bool:
         return (

@@ -108,7 +108,8 @@ class Steps:
         inputs = {name: self._tensor(array, name, tracer) for name, array in self.batch.inputs.items()}
         target = None if self.batch.target is None else self._tensor(self.batch.target, TARGET, tracer)
         autocast = torch_dtype(self.autocast) if self.autocast else None
-        returned = self.backend.forward(self.graph, inputs, tracer, autocast)
+        plain_call = self.backend.plain_call if self.probe.plain else None
+        returned = plain_call(inputs) if plain_call else self.backend.forward(self.graph, inputs, tracer, autocast)
         outputs = [leaf for leaf in tree_leaves(returned) if isinstance(leaf, torch.Tensor)]
         return outputs, compute_loss(outputs, target, self.options, tracer)
 
@@ -128,7 +129,7 @@ class Steps:
         for name, buffer in buffers.items():
             if name in before and buffer.is_floating_point():
                 reading = tracer.read(buffer)
-                if reading is before[name] and (event := readers.get(id(reading))):
+                if reading is before[name] and ((event := readers.get(id(reading))) or self.probe.plain):
                     reading = tracer.meter.measure(buffer)
                     reading.producer = event
                 results.append(Result("buffer", name, reading))

@@ -84,7 +84,10 @@ class TorchScriptBackend(TorchBackend):
         return [path]
 
     def reopen(self, path: Path) -> "TorchScriptBackend":
-        return TorchScriptBackend(path, self.options)
+        reopened = TorchScriptBackend(path, self.options)
+        module, schema = reopened.module, reopened.schema
+        reopened.plain_call = lambda inputs: module(*call_arguments(schema, inputs))
+        return reopened
 
     def _compile(self, graph: Graph, autocast: torch.dtype | None) -> Any:
         compiled = self._compiled.setdefault(graph, {})

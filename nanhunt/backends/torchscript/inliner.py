@@ -4,19 +4,16 @@ PyTorch's own inliner drops the names of ModuleLists, and forgets the line that 
 """
 
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 
 from nanhunt.backends.sources import innermost_user_frame, is_library, source_at
+from nanhunt.backends.torchscript import ir
+from nanhunt.backends.torchscript.ir import Node
 from nanhunt.errors import BadInput
 from nanhunt.report import Source
 
-# The stubs of torch._C cover too little of these.
-Node: TypeAlias = Any
-Value: TypeAlias = Any
-Block: TypeAlias = Any
 MAX_DEPTH = 200
 
 _TRACED_FRAME = re.compile(r"^(.+)\((\d+)\): \S+$", re.MULTILINE)
@@ -25,15 +22,6 @@ _TRACED_FRAME = re.compile(r"^(.+)\((\d+)\): \S+$", re.MULTILINE)
 class Provenance(NamedTuple):
     module: str | None
     source: Source | None
-
-
-def nodes_of(block: Block) -> Iterator[Node]:
-    """In the order of execution, each block ending with its return node."""
-    for node in block.nodes():
-        yield node
-        for inner in node.blocks():
-            yield from nodes_of(inner)
-    yield block.returnNode()
 
 
 class Inliner:
@@ -66,7 +54,7 @@ class Inliner:
             if kind in ("prim::CallMethod", "prim::CallFunction") and self._inline(node, here, depth):
                 continue
             self.provenance[node] = here
-            for block in node.blocks():
+            for block in ir.blocks(node):
                 self._expand(list(block.nodes()), here, depth, library)
 
     def _follow(self, node: Node) -> None:
@@ -76,7 +64,7 @@ class Inliner:
             self.attributes[node.output().unique()] = (f"{path}.{name}".lstrip("."), owner.getattr(name))  # type: ignore[attr-defined]
 
     def _inline(self, node: Node, here: Provenance, depth: int) -> bool:
-        arguments = list(node.inputs())
+        arguments = ir.inputs(node)
         if node.kind() == "prim::CallFunction":
             callee = self.functions.find_function(arguments.pop(0).type().annotation_str)
         else:
@@ -87,7 +75,7 @@ class Inliner:
             return False  # a method of a script class stays one opaque site
         start = self.graph.create("prim::Uninitialized").insertBefore(node)  # marks where the new nodes begin
         self.graph.setInsertPoint(node)
-        for old, new in zip(node.outputs(), self.graph.insertGraph(callee.graph, arguments), strict=True):
+        for old, new in zip(ir.outputs(node), self.graph.insertGraph(callee.graph, arguments), strict=True):
             old.replaceAllUsesWith(new)
         inserted = []
         cursor = node.prev()
@@ -111,7 +99,7 @@ class Inliner:
             chain.append(uses[0].user)
         while _is_built_in(operand := chain[0].inputsAt(0).node()):
             chain.insert(0, operand)
-        numbers = [value.node() for each in chain for value in list(each.inputs())[1:] if len(value.uses()) == 1]
+        numbers = [value.node() for each in chain for value in ir.inputs(each)[1:] if len(value.uses()) == 1]
         # A value with no name of its own was computed in the same statement.
         named = not chain[0].inputsAt(0).debugName().lstrip("_").replace(".", "").isdigit()
         readers = [use.user for use in uses]

@@ -10,7 +10,9 @@ import torch
 
 from nanhunt.backends.pytorch.arrays import dtype_name
 from nanhunt.backends.pytorch.meanings import meaning
-from nanhunt.backends.torchscript.inliner import Block, Inliner, Node, Provenance, Value, nodes_of
+from nanhunt.backends.torchscript import ir
+from nanhunt.backends.torchscript.inliner import Inliner, Provenance
+from nanhunt.backends.torchscript.ir import Block, Node
 from nanhunt.dtypes import DType
 from nanhunt.graph.expr import Const, Expr, Ref
 from nanhunt.graph.model import Channel, Graph, Site
@@ -32,23 +34,16 @@ class ScriptNode:
     in_place: bool
 
 
-def value_names(graph: Any) -> dict[Value, str]:
-    names = {value: f"%in{index}" for index, value in enumerate(graph.inputs())}
-    for index, node in enumerate(nodes_of(graph.block())):
-        names |= {value: f"%{index}.{offset}" for offset, value in enumerate(node.outputs())}
-        for number, block in enumerate(node.blocks()):
-            names |= {value: f"%{index}.in{number}.{offset}" for offset, value in enumerate(block.inputs())}
-    return names
-
-
 class Reader:
     def __init__(self, inliner: Inliner) -> None:
         self.inliner, graph = inliner, inliner.graph
-        self.index = {node: index for index, node in enumerate(nodes_of(graph.block()))}
-        self.names = value_names(graph)
+        nodes = list(ir.nodes_of(graph.block()))
+        self.index = {node: index for index, node in enumerate(nodes)}
+        self.names = {value: name for name, value in ir.named_values(graph, nodes)}
         self.assigned = {node.s("name") for node in graph.findAllNodes("prim::SetAttr")}
         self.sites: list[Site] = []
         self.constants: dict[str, Any] = {}
+        self.lists: dict[Node, dict[int, Node]] = {}  # of every node that computes
         self.folded: set[Node] = set()
         self.count = Counter[str]()
 
@@ -66,34 +61,35 @@ class Reader:
         )
 
     def _block(self, block: Block, scope: str, written: dict[str, str]) -> None:
-        """`written` maps a tensor to the result of the last in-place op on it, which is what later nodes read."""
+        """`written` maps a tensor to the result of an in-place op on it, which is what later nodes read."""
         nodes = [*block.nodes(), block.returnNode()]
         for node in nodes:
             self._note_constant(node)
-        self.folded |= {built for node in nodes if _computes(node) for built in _private_lists(node).values()}
+        self.lists |= {node: _private_lists(node) for node in nodes if _computes(node)}
+        self.folded |= {built for node in nodes for built in self.lists.get(node, {}).values()}
         for node in nodes:
             if node in self.folded or node.kind() == "prim::Constant":
                 continue
             self.sites.append(site := self._site(node, scope, written))
             if site.in_place:
                 target = next(site.refs())[1]
-                written |= {old: site.outputs[0] for old, new in [*written.items(), (target, target)] if new == target}
-            for inner, body in zip(node.blocks(), site.bodies, strict=True):
+                written[target] = site.outputs[0]
+            for inner, body in zip(ir.blocks(node), site.bodies, strict=True):
                 self._block(inner, body, dict(written))
 
     def _site(self, node: Node, scope: str, written: Mapping[str, str]) -> Site:
-        index, op, computes = self.index[node], node.kind(), _computes(node)
-        inputs = list(node.inputs())
+        index, op, computes = self.index[node], node.kind(), node in self.lists
+        inputs = ir.inputs(node)
         arguments, in_place = _schema(node.schema(), len(inputs)) if computes else (_numbered(len(inputs)), False)
-        built = _private_lists(node) if computes else {}
+        built = self.lists.get(node, {})
         operands: dict[str, Expr] = {}
         lists = {}
         for offset, (name, value) in enumerate(zip(arguments, inputs, strict=True)):
             items = {name: value}
             if offset in built:
-                items = {f"{name}.{n}": item for n, item in enumerate(built[offset].inputs())}
+                items = {f"{name}.{n}": item for n, item in enumerate(ir.inputs(built[offset]))}
                 lists[name] = self.index[built[offset]], len(items)
-            operands |= {key: Ref(written.get(self.names[item], self.names[item])) for key, item in items.items()}
+            operands |= {key: Ref(_latest(self.names[item], written)) for key, item in items.items()}
         self._note_type_operand(operands)
 
         unpack = _sole_unpack(node) if computes else None
@@ -110,13 +106,13 @@ class Reader:
             str(index),
             op,
             operands,
-            tuple(self.names[value] for value in (unpack or node).outputs()),
+            tuple(self.names[value] for value in ir.outputs(unpack or node)),
             meaning(op, arguments, literals) if computes else None,
             module=module,
             name=f"{label}_{self.count[label]}",
             source=source,
             scope=scope,
-            bodies=tuple(f"{index}/{number}" for number, _ in enumerate(node.blocks())),
+            bodies=tuple(f"{index}/{number}" for number, _ in enumerate(ir.blocks(node))),
             plumbing=not computes,
             in_place=in_place and op.endswith("_"),
             native=ScriptNode(index, arguments, lists, self.index[unpack] if unpack else None, in_place),
@@ -137,7 +133,7 @@ class Reader:
             if not isinstance(value, int | float | None):
                 return
         elif kind == "prim::ListConstruct" and all(_only_reads(use.user) for use in node.output().uses()):
-            value = [self.constants.get(self.names[item]) for item in node.inputs()]
+            value = [self.constants.get(self.names[item]) for item in ir.inputs(node)]
             if not all(isinstance(item, int) for item in value):
                 return
         else:
@@ -154,9 +150,9 @@ class Reader:
 
     def _channels(self) -> Iterator[Channel]:
         for node, index in self.index.items():
-            bodies = list(node.blocks()) if node.kind() in ("prim::Loop", "prim::If") else []
+            bodies = ir.blocks(node) if node.kind() in ("prim::Loop", "prim::If") else []
             ends = [str(self.index[block.returnNode()]) for block in bodies]
-            for offset, result in enumerate(node.outputs() if bodies else ()):
+            for offset, result in enumerate(ir.outputs(node) if bodies else ()):
                 writers, values = [(end, f"arg{offset}") for end in ends], [result]
                 if node.kind() == "prim::Loop":  # its count and condition come first
                     writers = [(str(index), f"arg{offset + 2}"), (ends[0], f"arg{offset + 1}")]
@@ -165,16 +161,22 @@ class Reader:
 
     def _way_out(self, node: Node) -> list[Node]:
         """The return node, and the tuples, lists and dicts that it returns."""
-        inner = [value.node() for value in node.inputs() if value.node().kind() in _CONTAINERS]
+        inner = [value.node() for value in ir.inputs(node) if value.node().kind() in _CONTAINERS]
         return [node, *(found for each in inner for found in self._way_out(each))]
 
     def _first_output(self, node: Node) -> tuple[str, str] | None:
-        for offset, value in enumerate(node.inputs()):
+        for offset, value in enumerate(ir.inputs(node)):
             if value.type().kind() == "TensorType":
                 return str(self.index[node]), f"arg{offset}"
             if value.node().kind() in _CONTAINERS and (found := self._first_output(value.node())):
                 return found
         return None
+
+
+def _latest(value: str, written: Mapping[str, str]) -> str:
+    while value in written:
+        value = written[value]
+    return value
 
 
 def _computes(node: Node) -> bool:
@@ -183,7 +185,7 @@ def _computes(node: Node) -> bool:
         return False
     if kind in _READS_A_NUMBER:
         return node.inputsAt(0).type().kind() == "TensorType"
-    gives_tensors = any("Tensor" in value.type().annotation_str for value in node.outputs())
+    gives_tensors = any("Tensor" in value.type().annotation_str for value in ir.outputs(node))
     return gives_tensors and not _is_container_op(node.schema())
 
 
@@ -214,7 +216,7 @@ def _private_lists(node: Node) -> dict[int, Node]:
     """By argument, the nodes that build a list of tensors for this node alone."""
     return {
         offset: value.node()
-        for offset, value in enumerate(node.inputs())
+        for offset, value in enumerate(ir.inputs(node))
         if value.node().kind() == "prim::ListConstruct"
         and value.type().annotation_str == "List[Tensor]"
         and len(value.uses()) == 1

@@ -10,8 +10,9 @@ import torch
 from nanhunt.backends.pytorch.autocast import cast_for
 from nanhunt.backends.pytorch.lowering import lower, native_literal
 from nanhunt.backends.pytorch.meanings import functional_name
-from nanhunt.backends.torchscript.inliner import Node, Value, nodes_of
-from nanhunt.backends.torchscript.reader import ScriptNode, value_names
+from nanhunt.backends.torchscript import ir
+from nanhunt.backends.torchscript.ir import Node, Value
+from nanhunt.backends.torchscript.reader import ScriptNode
 from nanhunt.graph.edits import EditError
 from nanhunt.graph.expr import Const, Expr, Ref
 from nanhunt.graph.model import Graph, Site
@@ -43,8 +44,9 @@ class Writer:
     def __init__(self, inlined: torch._C.Graph, original: Graph, graph: Graph, device: str) -> None:
         self.original, self.graph, self.device = original, graph, torch.device(device)
         self.script: Any = inlined.copy()
-        self.nodes = list(nodes_of(self.script.block()))
-        self.values = {name: value for value, name in value_names(self.script).items()}
+        self.nodes = list(ir.nodes_of(self.script.block()))
+        self.values = dict(ir.named_values(self.script, self.nodes))
+        self.reused: set[int] = set()  # the computing nodes that stay; the others are made anew, or were edited out
 
     def write(self, traced: bool = False, autocast: torch.dtype | None = None) -> torch._C.Graph:
         following: dict[str, Node] = {}
@@ -90,18 +92,17 @@ class Writer:
         if native is None:
             self.values[site.outputs[0]] = lower(self.graph, site, list(operands.values()), self._emit)
         elif site.plumbing:
-            self._rewire(native, operands)
+            self._rewire(native, list(operands.values()))
         else:
-            self._recreate(site, native, operands)
+            self._compute(site, native, operands)
 
-    def _rewire(self, native: ScriptNode, operands: dict[str, Value]) -> None:
+    def _rewire(self, native: ScriptNode, inputs: list[Value]) -> None:
         node = self.nodes[native.index]
-        for offset, value in enumerate(operands.values()):
-            node.replaceInput(offset, value)
+        for offset, value in enumerate(inputs):
+            if node.inputsAt(offset) is not value:
+                node.replaceInput(offset, value)
 
-    def _recreate(self, site: Site, native: ScriptNode, operands: dict[str, Value]) -> None:
-        """A computing node is made anew, since its operands may now select another overload."""
-        old = self.nodes[native.index]
+    def _compute(self, site: Site, native: ScriptNode, operands: dict[str, Value]) -> None:
         inputs = [
             self._list([operands[f"{name}.{n}"] for n in range(native.lists[name][1])], torch.ListType.ofTensors())
             if name in native.lists
@@ -109,17 +110,23 @@ class Writer:
             for name in native.arguments
         ]
         functional = native.in_place and not site.in_place and site.op.endswith("_")
-        node = self._like(old, f"aten::{functional_name(site.op)}" if functional else site.op, inputs)
+        if site.anchor is None and not functional and native.unpack is None:
+            self._rewire(native, inputs)
+            self.reused.add(native.index)
+            self.script.setInsertPoint(self.nodes[native.index + 1])
+            return
+        kind = f"aten::{functional_name(site.op)}" if functional else site.op
+        node = self._like(self.nodes[native.index], kind, inputs)
         if native.unpack is not None:
             unpack = self.nodes[native.unpack]
             node = self._like(unpack, unpack.kind(), [node.output()])
-        self.values.update(zip(site.outputs, node.outputs(), strict=True))
+        self.values.update(zip(site.outputs, ir.outputs(node), strict=True))
 
     def _like(self, old: Node, kind: str, inputs: list[Value]) -> Node:
         node = self.script.insertNode(self.script.create(kind, inputs, old.outputsSize()))
         node.copyAttributes(old)
         node.copyMetadata(old)
-        for new, before in zip(node.outputs(), old.outputs(), strict=True):
+        for new, before in zip(ir.outputs(node), ir.outputs(old), strict=True):
             new.setType(before.type())
         return node
 
@@ -129,7 +136,7 @@ class Writer:
             if not site.plumbing:
                 native = site.native
                 indices |= {native.index, native.unpack, *(index for index, _ in native.lists.values())}
-        for index in sorted(indices - {None}, reverse=True):
+        for index in sorted(indices - {None} - self.reused, reverse=True):
             self.nodes[index].destroy()
 
     def _operands(self, site: Site) -> dict[str, Value]:
