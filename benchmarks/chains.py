@@ -47,4 +47,6 @@ class Chain(NamedTuple):
         torch.manual_seed(0)
         features = torch.randn(self.samples, self.width)
         features[3::OUTLIER_EVERY, 0] = 120
-        save(Stack(self.ops // OPS_PER_BLOCK, self.width), {"features": features}, format, folder, self.external_data)
+        model = Stack(self.ops // OPS_PER_BLOCK, self.width)
+        # The exporter's own optimiser takes over ten minutes for 10,000 ops.
+        save(model, {"features": features}, format, folder, external_data=self.external_data, optimize=False)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ class FirstOutput(torch.nn.Module):
 
 
 def save(
-    model: torch.nn.Module, batch: Mapping[str, torch.Tensor], format: Format, folder: Path, external_data: bool = False
+    model: torch.nn.Module, batch: Mapping[str, torch.Tensor], format: Format, folder: Path, **onnx_settings: Any
 ) -> None:
     """`batch` is in the order of the model's arguments."""
     path, inputs = folder / MODEL_FILES[format], tuple(batch.values())
@@ -35,5 +36,6 @@ def save(
         elif format == "exported":
             torch.export.save(torch.export.export(model, inputs), path)
         else:
-            torch.onnx.export(model, inputs, path, input_names=list(batch), external_data=external_data, verbose=False)
+            settings = {"external_data": False} | onnx_settings
+            torch.onnx.export(model, inputs, path, input_names=list(batch), verbose=False, **settings)
     np.savez(folder / BATCH_FILE, allow_pickle=False, **{name: tensor.numpy() for name, tensor in batch.items()})

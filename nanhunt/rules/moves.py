@@ -1,7 +1,7 @@
 """Guards that need no pattern. They work from the operands' values, so they carry ops that nobody listed."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
@@ -12,7 +12,7 @@ from nanhunt.batch.model import Array
 from nanhunt.distance import as_real
 from nanhunt.graph import vocabulary as ops
 from nanhunt.graph.edits import Edit, Replace, SetOperand
-from nanhunt.graph.expr import Call, Const, Expr, Ref, Var, substitute
+from nanhunt.graph.expr import Call, Const, Expr, Ref
 from nanhunt.graph.model import LOSS
 from nanhunt.rules.catalogue import RULES, TOO_LARGE
 from nanhunt.rules.matcher import Terms, simplify, type_constants
@@ -219,29 +219,27 @@ def stop_singular_gradient(scene: Scene) -> Iterator[Candidate]:
 
 
 def limit_size(scene: Scene) -> Iterator[Candidate]:
+    if scene.cause in (*TOO_LARGE, "poisoned-statistics"):
+        # Turn after turn of a loop, a clamp would bring every element to the bound.
+        yield from sorted(_bounded(scene), key=lambda each: bool(scene.site.scope) and each.rule.name != "rescale")
+
+
+def _bounded(scene: Scene) -> Iterator[Candidate]:
     """The gentlest bound first. The ops that follow may need more room than this one."""
-    if scene.cause not in (*TOO_LARGE, "poisoned-statistics"):
-        return
     largest = dtypes.limits(scene.dtype).largest
-    bounds = list(
-        dict.fromkeys(_round(each) for each in (largest / 2, largest**0.5 / 2, largest**0.25, largest**0.125))
-    )
-    bounds += [float(int(share * math.log(largest))) for share in (0.9, 0.25)]  # for an op that holds an exp
-    bounds.sort(reverse=True)
-    tensors, x, site = _tensors(scene), Var("x"), scene.site
-    forms: dict[str, Callable[[float], Expr]] = {
-        "saturate": lambda bound: ops.clamp(x, -bound, bound),
-        "rescale": lambda bound: x / ops.maximum(ops.amax(ops.abs_(x), (-1,), True) / bound, 1.0),
-    }
+    bounds = {_round(each) for each in (largest / 2, largest**0.5 / 2, largest**0.25, largest**0.125)}
+    bounds |= {float(int(share * math.log(largest))) for share in (0.9, 0.25)}  # for an op that holds an exp
+    tensors, site = _tensors(scene), scene.site
     if (result := _result(scene)) and scene.direction == "forward" and scene.cause == "overflow":
-        yield _candidate("saturate", Replace(site.id, substitute(forms["saturate"](bounds[0]), {"x": result})))
+        yield _candidate("saturate", Replace(site.id, ops.clamp(result, -max(bounds), max(bounds))))
     if not tensors:
         return
-    name, (operand, values) = next(iter(tensors.items()))
-    for bound in (each for each in bounds if each < np.abs(values).max(initial=0)):
-        for rule, form in forms.items():
-            twins = [each for each in tensors if site.operands[each] == operand]
-            limited = substitute(form(bound), {"x": operand})
+    name, (x, values) = next(iter(tensors.items()))
+    twins = [each for each in tensors if site.operands[each] == x]
+    size = np.abs(values).max(initial=0)
+    for bound in sorted((each for each in bounds if each < size), reverse=True):
+        scaled = x / ops.maximum(ops.amax(ops.abs_(x), (-1,), True) / bound, 1.0)
+        for rule, limited in {"saturate": ops.clamp(x, -bound, bound), "rescale": scaled}.items():
             yield _candidate(rule, *(SetOperand(site.id, each, limited) for each in twins), variant=(name, bound))
 
 

@@ -36,6 +36,7 @@ FAULTS = {
         "singular-gradient",
         "stop-singular-gradient",
     ),
+    "a pole": ("torch.digamma(x)", [-2.5, -1.0, 3.0], "undefined-result", "mask-undefined"),
     "no epsilon": ("F.layer_norm(x, [2], eps=0.0)", [[1.0, 3.0], [2.0, 2.0]], "undefined-result", "raise-epsilon"),
     "empty mean": ("x[x > 5].mean() + x.sum()", [1.0, 2.0], "empty-reduction", "empty-mean"),
     "one sample": ("x.var(0) + x", [[1.0, 2.0]], "empty-reduction", "empty-mean"),
@@ -72,6 +73,14 @@ def test_a_general_move_mends_the_graph_and_the_source(tmp_path, name, form):
     assert (top.cause, top.fixes[0].rule, top.fixes[0].verified) == (cause, rule, True)
     assert_sound(repaired(tmp_path, report), x)
     assert_sound(with_diff(tmp_path / "user.py", top.fixes[0].diff)(), x)
+
+
+def test_a_recurrence_that_outgrows_every_type_is_rescaled_and_keeps_its_direction(tmp_path):
+    text = MODEL.replace("return {}", "for _ in range(200):\n            x = x * 100.0\n        return x / x.amax()")
+    x = torch.tensor([[1.0, 2.0, 4.0]])
+    report = diagnose(tmp_path, from_source(tmp_path / "user.py", text)(), {"given": x}, loss="none")
+    assert report.culprits[0].fixes[0].rule == "rescale"
+    assert torch.allclose(repaired(tmp_path, report)(x), x / 4)
 
 
 def test_a_fill_value_beyond_half_precision_is_blamed_and_mended(tmp_path):

@@ -1,10 +1,12 @@
 import json
 import logging
+import os
 import socket
 import subprocess
 import sys
 
 import jsonschema
+import onnx
 import pytest
 
 import nanhunt
@@ -38,6 +40,20 @@ def test_the_schema_fits_a_report(capsys):
     jsonschema.validate(report, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(report | {"verdict": "fine"}, schema)
+
+
+@pytest.mark.parametrize(("value", "status"), [(1.0, 0), (0.0, 1)])
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_reader_that_leaves_early_does_not_change_the_status(tmp_path, value, status, flags):
+    text = '<ir_version: 8, opset_import: ["": 17]> net (float[1] x) => (float[1] y) { y = Log(x) }'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
+    (tmp_path / "x.json").write_text(f"[{value}]")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as closed:
+        command = [sys.executable, "-m", "nanhunt_app", "diagnose", "model.onnx", "x.json", *flags]
+        done = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == status and "pipe" not in done.stderr.lower()
 
 
 def test_example_alone_lists_the_examples(capsys):

@@ -15,7 +15,7 @@ from nanhunt.errors import BadInput
 from nanhunt.options import parse_options
 from nanhunt.report import Report
 from nanhunt_app.cli.arguments import given_options
-from nanhunt_app.cli.display import describe, progress_display
+from nanhunt_app.cli.display import describe, print_result, progress_display
 from nanhunt_app.cli.status import Status, status_of
 from nanhunt_worker.records import REPORT_HTML
 
@@ -92,10 +92,11 @@ def _present(report: Report, args: Namespace) -> Status:
     if args.markdown:
         args.markdown.write_text(render.markdown(report), encoding="utf-8")
     if args.json:
-        sys.stdout.buffer.write(report.to_json().encode() + b"\n")
+        print_result(report.to_json(), "utf-8")
     else:
         from rich.console import Console
 
-        Console().print(render.terminal(report))
-        print(f"\nFull report: {args.out / REPORT_HTML}")
+        with (console := Console()).capture() as rendered:
+            console.print(render.terminal(report))
+        print_result(f"{rendered.get()}\nFull report: {args.out / REPORT_HTML}")
     return status_of(report, args.fail_on)

@@ -1,5 +1,6 @@
-"""Progress on standard error: a live line on a terminal, and one line for each stage in a log."""
+"""Results on standard output, and progress on standard error: a live line, or in a log one line for each stage."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +8,15 @@ from contextlib import contextmanager
 from nanhunt.progress import Progress
 
 Show = Callable[[str, str], None]  # a stage, and how far it has come
+
+
+def print_result(text: str, encoding: str | None = None) -> None:
+    """A reader that leaves early, as `head` does, must not change the exit status."""
+    try:
+        sys.stdout.buffer.write(f"{text}\n".encode(encoding or sys.stdout.encoding, "replace"))
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
 
 
 def describe(progress: Progress) -> tuple[str, str]:

@@ -64,7 +64,7 @@ class Stepper:
     def _outermost_scope(self, batch: Batch) -> list[Held]:
         probe, trace = self.probe, self.trace
         changes_every_site = probe.widen or probe.count_below or probe.compare
-        probed = {each[0] for each in (*probe.keep, *probe.heal)}
+        probed = {each.site for each in probe.keep} | {site for site, _ in probe.heal}
         valid = [] if changes_every_site else still_valid(probe.resume, self.graph, probed)
         if valid:
             first, values, trace.events = valid[-1].step, dict(valid[-1].values), list(valid[-1].events)
