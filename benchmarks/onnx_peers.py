@@ -41,8 +41,21 @@ def auto_mixed_precision(files: Files, accept: Callable[[Arrays, Arrays], bool])
     """`accept` is given the fp32 outputs, then a candidate's."""
     from onnxconverter_common.auto_mixed_precision import auto_convert_mixed_precision
 
+    model = onnx.load(files.model)
+    _respell_casts(model.graph)
+    ort.set_default_logger_severity(3)
     with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-        return auto_convert_mixed_precision(onnx.load(files.model), files.arrays(), accept, keep_io_types=True)
+        return auto_convert_mixed_precision(model, files.arrays(), accept, keep_io_types=True)
+
+
+def _respell_casts(graph: onnx.GraphProto) -> None:
+    """The converter leaves a Cast to float32 as it is, which makes the graph invalid. A CastLike follows along."""
+    for node in graph.node:
+        if node.op_type == "Cast" and onnx.helper.get_node_attr_value(node, "to") == onnx.TensorProto.FLOAT:
+            graph.initializer.append(onnx.numpy_helper.from_array(np.ones((), np.float32), like := f"{node.name}_like"))
+            node.op_type = "CastLike"
+            node.input.append(like)
+            node.ClearField("attribute")
 
 
 def _session(model: Path | bytes, device: str) -> ort.InferenceSession:

@@ -36,6 +36,6 @@ def save(
         elif format == "exported":
             torch.export.save(torch.export.export(model, inputs), path)
         else:
-            settings = {"external_data": False} | onnx_settings
+            settings: dict[str, Any] = {"external_data": False} | onnx_settings
             torch.onnx.export(model, inputs, path, input_names=list(batch), verbose=False, **settings)
     np.savez(folder / BATCH_FILE, allow_pickle=False, **{name: tensor.numpy() for name, tensor in batch.items()})

@@ -1,10 +1,13 @@
 """What one trace costs, in time and in memory."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
+from unittest.mock import patch
 
+import onnxruntime as ort
 import torch
 from transformers.debug_utils import DebugUnderflowOverflow
 
@@ -85,6 +88,7 @@ def _onnx(case: Case, settings: Settings) -> list[Row]:
     ours, peer = map(min, zip(*rounds, strict=True))
     contenders = {"plain": onnx_peers.load_step(files, device), "nanhunt": engine.load_tracer(files, device)}
     plain, further = fastest(contenders, 1 + settings.rounds(4), device).values()
+    kernels = min(_inside_onnx_runtime(contenders["nanhunt"]) for _ in range(settings.rounds(4)))
     return [
         at_most(
             "ONNX load and trace, against marking every output",
@@ -93,5 +97,25 @@ def _onnx(case: Case, settings: Settings) -> list[Row]:
             against(ours.seconds, peer.seconds),
         ),
         at_most("ONNX load and trace: peak memory", ours.peak / peer.peak, 0.5, megabytes(ours.peak, peer.peak)),
-        at_most("A further ONNX trace, against a plain run", further / plain, 1.5, against(further, plain)),
+        at_most(
+            "A further ONNX trace, against a plain run",
+            further / plain,
+            1.5,
+            against(further, plain),
+            f"its kernels alone {kernels / plain:.2f}×",
+        ),
     ]
+
+
+def _inside_onnx_runtime(work: Callable[[], object]) -> float:
+    spent, run = list[float](), ort.InferenceSession.run
+
+    def timed_run(*args: object) -> object:
+        start = time.perf_counter()
+        results = run(*args)
+        spent.append(time.perf_counter() - start)
+        return results
+
+    with patch.object(ort.InferenceSession, "run", timed_run):
+        work()
+    return sum(spent)

@@ -39,7 +39,7 @@ def _one_fault(case: Case, settings: Settings) -> list[Row]:
     files, device = case.files(), settings.device
     engine.import_for(files)
     steps, figures, report = engine.repair_in_steps(
-        lambda: engine.diagnose(files, device), _load_step(files, device), settings.rounds(1), device
+        lambda: engine.diagnose(files, device), _load_step(files, device), settings.rounds(2), device
     )
     figures += f"; {report.culprits[0].op}, cured by {report.culprits[0].fixes[0].rule}"
     return [at_most("Blame and repair of one fault, in plain steps", steps, 12, figures)]
