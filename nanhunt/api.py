@@ -56,6 +56,7 @@ def diagnose(
         try:
             upload = _open(model, batch, settings, scratch, stack)
             backend = open_model(upload.model, upload.format, settings)
+            stack.callback(backend.close)
             bound = backend.recorded_batch or bind(read_entries(upload.batches), backend.signature, backend.options)
             name = upload.model.name if isinstance(model, str | os.PathLike) else type(model).__name__
             report = investigate(

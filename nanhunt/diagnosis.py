@@ -6,14 +6,15 @@ from pathlib import Path
 import nanhunt
 from nanhunt.analysis.first_run import first_run
 from nanhunt.analysis.lab import Setup
-from nanhunt.analysis.words import count
 from nanhunt.findings import notices, wording
 from nanhunt.findings.culprits import culprits, mismatch_culprit
 from nanhunt.findings.profile import profile
+from nanhunt.findings.unchecked import not_checked
 from nanhunt.repair.search import Search
 from nanhunt.repair.verify import save_and_verify
 from nanhunt.report import Report, Run
 from nanhunt.trace import Probe
+from nanhunt.words import counted
 
 _MAX_HISTORY = 500
 
@@ -58,9 +59,7 @@ def investigate(setup: Setup, model_name: str, folder: Path, batch_files: Sequen
     )
     history = list(backend.recorded_history or (start.trace.history if start.options.steps > 1 else ()))
     report.history = history[:: -(len(history) // _MAX_HISTORY + 1)][::-1]
-    unchecked = notices.not_checked(
-        (plan.result if plan.result and plan.result.options == start.options else None) or start
-    )
+    unchecked = not_checked((plan.result if plan.result and plan.result.options == start.options else None) or start)
     lab.enter("reporting")
     timings = lab.timings | {"total": sum(lab.timings.values())}
     report.run = Run(
@@ -88,7 +87,7 @@ def _healthy(setup: Setup) -> str:
         if "gradient" in kinds
         else "outputs"
     )
-    steps = f" over {count(setup.options.steps, 'step')}" if setup.options.steps > 1 else ""
+    steps = f" over {counted(setup.options.steps, 'step')}" if setup.options.steps > 1 else ""
     return f"Nothing fails on this batch: the {checked} are finite{steps}."
 
 

@@ -16,6 +16,21 @@ def as_real(array: Array) -> Array:
     return np.asarray(array, np.float64)
 
 
+def as_comparable(array: Array) -> Array:
+    """For tests and extremes, which need no float64 copy of a tensor that may be huge."""
+    if array.dtype.name in dtypes.HALVES:
+        return array.astype(np.float32)
+    return array if array.dtype == np.float32 else as_real(array)
+
+
+def finite_range(values: Array) -> tuple[float, float] | None:
+    """The least and the greatest of the finite values, if there are any."""
+    finite = np.isfinite(values)
+    if not finite.all():
+        values = values[finite]
+    return (float(values.min()), float(values.max())) if values.size else None
+
+
 def relative_error(pairs: Iterable[tuple[Array, Array]], floor: float = 1e-30) -> float | None:
     """Relative L2 over all (got, wanted) pairs, at the elements that are finite in both. None if there are none."""
     error = size = 0.0

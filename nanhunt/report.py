@@ -182,7 +182,7 @@ class Run(BaseModel):
     options: dict[str, Any] = {}
     device: str = "cpu"
     versions: dict[str, str] = {}
-    timings: dict[str, float] = Field({}, description="Seconds, by stage.")
+    timings: dict[str, float] = Field({}, description="Seconds, by stage. `saving` includes loading the repair again.")
     ops: int = Field(0, description="Ops traced in the first run.")
     runs: int = Field(0, description="Times the model was run.")
     batch_size: int | None = None

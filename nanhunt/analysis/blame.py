@@ -6,7 +6,8 @@ import numpy as np
 
 from nanhunt.analysis import tensors, training
 from nanhunt.analysis.births import Suspect, find_suspects
-from nanhunt.analysis.closeup import classify, look_closer
+from nanhunt.analysis.classify import classify
+from nanhunt.analysis.closeup import look_closer
 from nanhunt.analysis.fault import Fault
 from nanhunt.analysis.guilt import first_guilty
 from nanhunt.analysis.lab import Setup

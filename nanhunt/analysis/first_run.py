@@ -5,12 +5,12 @@ from dataclasses import replace
 from nanhunt import dtypes
 from nanhunt.analysis.births import raised_over_a_value
 from nanhunt.analysis.lab import Setup
-from nanhunt.analysis.words import listed
 from nanhunt.errors import BadInput
 from nanhunt.graph import vocabulary as ops
 from nanhunt.graph.edits import SetOperand
 from nanhunt.graph.expr import Ref
 from nanhunt.graph.model import LOSS
+from nanhunt.words import listed
 
 _MAX_CASTS = 60
 

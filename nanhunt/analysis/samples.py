@@ -14,6 +14,7 @@ from nanhunt.graph.model import LOSS
 MAX_RUNS = 40
 _ONE_BY_ONE = 12  # up to so many rows, each is restored alone
 _FILLERS = 4
+_Key = tuple[frozenset[int], int]  # the rows that are overwritten, and the row that fills them
 
 
 class _GaveUp(Exception):
@@ -48,8 +49,8 @@ class _Search:
         self.fault, self.size, self.everyone = fault, size, frozenset(range(size))
         self.known = {each.key for each in find_suspects(fault.setup, fault.setup.trace)}
         self.filler: int | None = None
-        self.setups: dict[tuple[frozenset[int], int], Setup] = {}
-        self.verdicts: dict[tuple[frozenset[int], int], bool] = {}
+        self.last_cured: tuple[_Key, Setup] | None = None  # with its run, which trials compare with
+        self.verdicts: dict[_Key, bool] = {}
 
     def find(self) -> frozenset[int] | None:
         hints = list(dict.fromkeys(self._hints()))
@@ -71,11 +72,11 @@ class _Search:
 
     def without(self, rows: frozenset[int]) -> Setup:
         key = self._key(rows)
-        if key not in self.setups:
-            self.setups[key] = self.fault.setup.but(batch=self.fault.setup.batch.overwrite(*key))
-        return self.setups[key]
+        if self.last_cured and self.last_cured[0] == key:
+            return self.last_cured[1]
+        return self.fault.setup.but(batch=self.fault.setup.batch.overwrite(*key))
 
-    def _key(self, rows: frozenset[int]) -> tuple[frozenset[int], int]:
+    def _key(self, rows: frozenset[int]) -> _Key:
         return rows, min(self.everyone - rows) if self.filler is None else self.filler
 
     def _minimal(self, rows: frozenset[int]) -> frozenset[int]:
@@ -97,9 +98,9 @@ class _Search:
                 "the failing samples were not sought"
             ):
                 raise _GaveUp
-            self.verdicts[key] = self._is_free(self.without(rows))
-            if not self.verdicts[key]:
-                del self.setups[key]
+            self.verdicts[key] = self._is_free(setup := self.without(rows))
+            if self.verdicts[key]:
+                self.last_cured = key, setup
         return self.verdicts[key]
 
     def _is_free(self, setup: Setup) -> bool:

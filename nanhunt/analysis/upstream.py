@@ -9,11 +9,11 @@ from nanhunt import dtypes
 from nanhunt.analysis.closeup import Closeup, is_floats
 from nanhunt.analysis.lab import Setup
 from nanhunt.analysis.tensors import tensors_upstream
-from nanhunt.analysis.words import number
 from nanhunt.batch.model import Array
-from nanhunt.distance import as_real
+from nanhunt.distance import as_comparable, as_real
 from nanhunt.graph import vocabulary as ops
 from nanhunt.trace import Event, Reading
+from nanhunt.words import number
 
 _GROWTH = 8  # an op that multiplies the magnitude by this much is worth naming
 _OUTLIER = 30
@@ -56,7 +56,7 @@ def _follow(view: Closeup, reading: Reading, offends: Callable[[Array], Array], 
         tensors = {name: each for name, each in snapshot.operands.items() if is_floats(each) and each.size > 1} or {
             name: each for name, each in snapshot.operands.items() if is_floats(each)
         }
-        carriers = [name for name, each in tensors.items() if offends(as_real(each)).any()]
+        carriers = [name for name, each in tensors.items() if offends(as_comparable(each)).any()]
         passes_on = event.site.meaning is not None or event.site.kind in ops.KEEPS_SIGN
         stops = (
             not passes_on

@@ -3,6 +3,7 @@
 from importlib import import_module
 from pathlib import Path
 
+from nanhunt.backends.garbage import collector_paused
 from nanhunt.backends.interface import Backend
 from nanhunt.backends.sources import forget_files
 from nanhunt.options import Options
@@ -18,5 +19,6 @@ _OPENERS = {
 def open_model(path: Path, format: str, options: Options) -> Backend:
     forget_files()
     module, opener = _OPENERS[format]
-    backend: Backend = getattr(import_module(f"{__name__}.{module}"), opener)(path, options)
+    with collector_paused():
+        backend: Backend = getattr(import_module(f"{__name__}.{module}"), opener)(path, options)
     return backend

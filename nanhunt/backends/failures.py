@@ -10,7 +10,7 @@ _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S*/\S+\.(?:cc|cpp|h):
 
 def raise_if_out_of_memory(error: BaseException) -> None:
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
-        kind = "GPU memory" if re.search("CUDA|BFCArena", str(error)) else "memory"
+        kind = "GPU memory" if "CUDA" in str(error) else "memory"
         raise CouldNotFinish(f"The model ran out of {kind}. Try a smaller batch that still fails.") from error
 
 

@@ -49,6 +49,9 @@ class Backend(ABC):
     def reopen(self, path: Path) -> "Backend":
         """Load what `save` wrote, the way a user would. Raises BadInput or EditError if it does not load."""
 
+    def close(self) -> None:  # noqa: B027 - most formats hold nothing
+        """Hand back memory that would outlive the diagnosis."""
+
     def handover(self, graph: Graph, widening: Widen) -> dict[str, str]:
         """How to keep these sites wide in the tools that go with this format, by the tool's name."""
         return {}

@@ -9,7 +9,8 @@ from nanhunt.batch.model import InputSpec
 from nanhunt.batch.names import LABEL_NAMES, match_names, nested_under, parts
 from nanhunt.errors import BadInput
 from nanhunt.options import Options
-from nanhunt.upload.wording import listed, quoted
+from nanhunt.upload.wording import quoted
+from nanhunt.words import listed
 
 
 class Assignment:

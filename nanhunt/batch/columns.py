@@ -12,7 +12,8 @@ from nanhunt.batch.model import InputSpec
 from nanhunt.batch.names import LABEL_NAMES, parts
 from nanhunt.options import Options
 from nanhunt.upload.archive import natural_order
-from nanhunt.upload.wording import listed, quoted
+from nanhunt.upload.wording import quoted
+from nanhunt.words import listed
 
 _ROW_NAMES = ("id", "index")
 

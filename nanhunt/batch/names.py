@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 from nanhunt.batch.entries import Entry
 from nanhunt.errors import BadInput
-from nanhunt.upload.wording import listed, quoted
+from nanhunt.upload.wording import quoted
+from nanhunt.words import listed
 
 LABEL_NAMES = ("target", "targets", "label", "labels")
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from nanhunt.analysis import tensors
 from nanhunt.analysis.fault import Fault
-from nanhunt.analysis.words import listed, number
 from nanhunt.findings import wording
 from nanhunt.findings.evidence import evidence, place
 from nanhunt.graph.edits import Widen
@@ -18,6 +17,7 @@ from nanhunt.rules.causes import CAUSES
 from nanhunt.snippets.lifting import general_snippet
 from nanhunt.snippets.patching import patch
 from nanhunt.trace import Mismatch
+from nanhunt.words import listed, number
 
 _MAX_FAILED = 20
 _REMOVE_FIRST = (

@@ -10,7 +10,7 @@ from nanhunt.analysis.closeup import Closeup, is_floats
 from nanhunt.analysis.fault import Fault
 from nanhunt.analysis.upstream import outlying_samples
 from nanhunt.batch.model import Array
-from nanhunt.distance import as_real
+from nanhunt.distance import as_comparable, finite_range
 from nanhunt.findings.wording import operand_name, symptom, tensor_note
 from nanhunt.graph.expr import Call, walk
 from nanhunt.graph.model import Site
@@ -63,17 +63,17 @@ def _short(site: Site) -> str | None:
 
 
 def _values(name: str, array: Array, at_fault: Array | None) -> Values:
-    real = as_real(array)
-    finite = real[np.isfinite(real)]
+    real = as_comparable(array)
+    low, high = finite_range(real) or (None, None)
     examples = real[~np.isfinite(real)] if at_fault is None else at_fault
     return Values(
         name=name,
         dtype=array.dtype.name,
         shape=list(array.shape),
-        min=finite.min() if finite.size else None,
-        max=finite.max() if finite.size else None,
-        nan=int(np.isnan(real).sum()),
-        inf=int(np.isinf(real).sum()),
+        min=low,
+        max=high,
+        nan=int(np.count_nonzero(np.isnan(real))),
+        inf=int(np.count_nonzero(np.isinf(real))),
         at_fault=np.unique(examples[:1000])[:_EXAMPLES].tolist(),
     )
 
@@ -117,11 +117,11 @@ def _histogram(fault: Fault, view: Closeup) -> Histogram | None:
     operand = view.floats.get(fault.offender or "")
     if not is_floats(operand) or operand is None:
         return None
-    values = as_real(operand).ravel()
-    values = values[np.isfinite(values)]
-    if values.size < 2 or not np.isfinite(np.ptp(values)) or np.ptp(values) <= 1e-9 * np.abs(values).max():
+    values = as_comparable(operand)
+    least, most = finite_range(values) or (0.0, 0.0)
+    if not 1e-9 * max(most, -least) < most - least < math.inf:
         return None
-    counts, edges = np.histogram(values, _BINS)
+    counts, edges = np.histogram(values, _BINS, (np.float64(least), np.float64(most)))
     low, high = _safe_range(fault, view)
     return Histogram(
         operand=operand_name(view, str(fault.offender)),

@@ -1,4 +1,4 @@
-"""What does not fail yet, what is infinite on purpose, and what was not checked."""
+"""What does not fail yet, and what is infinite on purpose."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator
@@ -10,7 +10,6 @@ from nanhunt.analysis.births import is_birth
 from nanhunt.analysis.lab import Setup
 from nanhunt.analysis.outputs import WRONG
 from nanhunt.analysis.silent import drift
-from nanhunt.analysis.words import count, listed, number
 from nanhunt.findings.evidence import brief_place
 from nanhunt.graph import vocabulary as ops
 from nanhunt.graph.expr import Call, Var, walk
@@ -18,6 +17,7 @@ from nanhunt.graph.expr import number as constant
 from nanhunt.graph.model import LOSS, Site
 from nanhunt.report import Notice
 from nanhunt.trace import Event
+from nanhunt.words import number
 
 MAX_NOTICES = 8
 _HEADROOM = 4
@@ -75,35 +75,6 @@ def harmless(setup: Setup) -> list[Notice]:
                 )
             )
     return _notices(found)
-
-
-def not_checked(setup: Setup) -> list[str]:
-    trace, options = setup.trace, setup.options
-    notes = [*setup.backend.not_checked, *trace.not_checked, *setup.lab.not_checked]
-    ran = {event.site.id for event in trace.events}
-    idle = [
-        site
-        for site in setup.graph.sites
-        if site.scope and not site.plumbing and site.id not in ran and not site.anchor
-    ]
-    if idle and not trace.raised:
-        places = dict.fromkeys(f"`{site.module or site.name}`" for site in idle)
-        notes.append(
-            f"{count(len(idle), 'op')} in branches that this batch did not take, in {listed(list(places), 4)}."
-        )
-    if not setup.backend.not_checked or options.loss != "none":
-        differentiated = any(result.kind == "gradient" for result in trace.results)
-        if options.loss == "none" or (trace.clean and not differentiated):
-            notes.append("Gradients: only the forward pass was run.")
-        elif not options.optimizer and differentiated:
-            notes.append("The optimizer's update: no optimizer was named.")
-    if setup.narrowest not in dtypes.HALVES:
-        notes.append("Half precision, and underflows that leave the output finite. Try precision=fp16 if you use it.")
-    elif setup.backend.device == "cpu":
-        notes.append(
-            "A GPU's own half-precision kernels: products were computed in float32 and rounded, as tensor cores do."
-        )
-    return list(dict.fromkeys([*notes, "Other batches."]))
 
 
 def _holds_nan(event: Event) -> bool:

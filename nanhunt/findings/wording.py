@@ -8,10 +8,10 @@ from nanhunt import dtypes
 from nanhunt.analysis import tensors, training
 from nanhunt.analysis.closeup import Closeup
 from nanhunt.analysis.fault import Fault
-from nanhunt.analysis.words import count, listed, number
-from nanhunt.distance import as_real
+from nanhunt.distance import as_comparable, as_real, finite_range
 from nanhunt.rules.causes import CAUSES
 from nanhunt.trace import Result
+from nanhunt.words import counted, listed, number
 
 _HEADLINES = {
     "non-finite-input": "the input {tensor} holds {bad}",
@@ -77,7 +77,7 @@ def symptom(fault: Fault) -> str:
 def _fraction(failed: list[Result], total: int) -> str:
     kinds = " or ".join(sorted({"NaN" if each.reading.nan else "infinite" for each in failed}))
     after = {"weight": " after the update", "buffer": " after the forward pass"}.get(failed[0].kind, "")
-    return f"{len(failed)} of {count(total, failed[0].kind)} {'is' if len(failed) == 1 else 'are'} {kinds}{after}"
+    return f"{len(failed)} of {counted(total, failed[0].kind)} {'is' if len(failed) == 1 else 'are'} {kinds}{after}"
 
 
 def summary(fault: Fault, more: int) -> str:
@@ -87,7 +87,7 @@ def summary(fault: Fault, more: int) -> str:
         text = f"the {'loss' if scalar or fault.setup.options.loss != 'auto' else 'output'} is finite, but {text}"
     if trace.step:
         text = f"at step {trace.step}, {text}"
-    others = f", and {count(more, 'more fault')} {'lies' if more == 1 else 'lie'} behind it" if more else ""
+    others = f", and {counted(more, 'more fault')} {'lies' if more == 1 else 'lie'} behind it" if more else ""
     return f"{text[0].upper()}{text[1:]}: {headline(fault)}{others}."
 
 
@@ -158,8 +158,7 @@ def _about_op(fault: Fault) -> list[str]:
     ):
         sentences.append(f"Its epsilon is 0 in {view.dtype}, so it divides by 0 wherever the values do not vary.")
     if fault.cause in ("overflow", "gradient-overflow") and isinstance(operand, np.ndarray):
-        values = as_real(operand)
-        low, high = (float(bound(values, where=np.isfinite(values), initial=0)) for bound in (np.min, np.max))
+        low, high = finite_range(as_comparable(operand)) or (0.0, 0.0)
         size = max(high, -low)
         given = f"received values {f'up to {number(high)}' if high >= -low else f'down to {number(low)}'}, and its"
         constants = [each for each in view.operands.values() if isinstance(each, float) and size < abs(each) < math.inf]
@@ -169,7 +168,7 @@ def _about_op(fault: Fault) -> list[str]:
         sentences.append(f"`{op}` {given} {'gradient' if view.backward else 'result'} passed {limit}.")
     if view.bad is not None and view.bad.size > 1 and view.bad.any():
         what = f"the gradient that `{op}` passes back" if view.backward else f"`{op}`'s result"
-        sentences.append(f"Of the {view.bad.size:,} elements of {what}, {int(view.bad.sum()):,} failed.")
+        sentences.append(f"Of the {view.bad.size:,} elements of {what}, {np.count_nonzero(view.bad):,} failed.")
     if fault.silent is not None:
         sentences.append("Later ops turn that into ordinary numbers, so only a run in a wider type shows the error.")
     elif fault.phase == "forward" and trace.failures and trace.failures[0].kind == "gradient":
@@ -201,7 +200,7 @@ def _about_tensor(fault: Fault) -> list[str]:
         for what, amount in (("NaN", np.isnan(real).sum()), ("Inf", np.isinf(real).sum()))
         if amount
     ]
-    return [f"`{name}` has {listed(found)} among its {count(real.size, 'value')}."]
+    return [f"`{name}` has {listed(found)} among its {counted(real.size, 'value')}."]
 
 
 def _about_steps(fault: Fault) -> list[str]:
@@ -222,4 +221,4 @@ def _about_steps(fault: Fault) -> list[str]:
             grew.append(f"{noun} from {number(values[0])} to {number(max(values))}")
     rate = f" at a learning rate of {number(history[-1].lr)}" if history[-1].lr else ""
     ending = f" Then `{event.site.label}`{_at(event.site.module)} failed, which is incidental." if event else ""
-    return [f"Over {count(len(history) - 1, 'step')}{rate}, these grew: {listed(grew)}.{ending}"]
+    return [f"Over {counted(len(history) - 1, 'step')}{rate}, these grew: {listed(grew)}.{ending}"]

@@ -8,8 +8,9 @@ from itertools import pairwise
 from typing import Literal
 
 from nanhunt.render.axes import Axis, Tick, linear_axis, log_axis
-from nanhunt.render.wording import counted, number, one_line
+from nanhunt.render.wording import number, one_line
 from nanhunt.report import Evidence, Profile, Series, StepRecord
+from nanhunt.words import counted
 
 _MOST_POINTS = 1000  # in one line: about one for each pixel
 _LONGEST_LABEL = 160

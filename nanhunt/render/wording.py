@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from nanhunt.report import Culprit, Fix, Hop, Notice, Place, Repair, Report, Run, Values
+from nanhunt.words import counted as counted  # the templates reach it through this module
 
 FailOn = Literal["failing", "risk"]
 
@@ -49,10 +50,6 @@ def number(value: float, digits: int = 4) -> str:
     rounded = f"{value:.{digits}g}"
     # 1.0000001 breaks acos and 1 does not, so rounding must not hide the difference.
     return f"{value:.9g}" if digits > 3 and rounded in ("1", "-1") else rounded
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(items: Sequence[object], most: int = 12) -> str:

@@ -12,12 +12,12 @@ from nanhunt.analysis import tensors
 from nanhunt.analysis.births import Suspect
 from nanhunt.analysis.fault import Fault
 from nanhunt.analysis.lab import Setup
-from nanhunt.analysis.words import count, listed
 from nanhunt.batch.model import Array
 from nanhunt.distance import as_real
 from nanhunt.graph.edits import SetTensor
 from nanhunt.repair.trial import Trial
 from nanhunt.rules.catalogue import RULES
+from nanhunt.words import counted, listed
 
 _DROP = """\
 # Before the forward pass: masking the loss afterwards still leaves NaN gradients.
@@ -55,7 +55,7 @@ def input_trials(fault: Fault) -> Iterator[Trial]:
             partial(_without_rows, _uploaded_rows(fault)),
             snippet=_DROP.format(test=test, tensor=tensor, subset=_OF_TUPLE if entry.isdecimal() else _OF_DICT),
         )
-        yield _run(trial, f"Without {count(len(fault.rows), 'sample')}")
+        yield _run(trial, f"Without {counted(len(fault.rows), 'sample')}")
     for fill in (0.0, 1.0):
         snippet = (
             _INITIALISE.format(name=repr(name), shape=reading.shape) if raw else _FILL.format(test=test, tensor=tensor)

@@ -7,7 +7,8 @@ from itertools import chain, islice
 from nanhunt import dtypes
 from nanhunt.analysis.fault import Fault
 from nanhunt.graph.edits import Edit
-from nanhunt.repair.trial import Trial, try_candidate
+from nanhunt.repair.judging import try_candidate
+from nanhunt.repair.trial import Trial
 from nanhunt.repair.widening import widen
 from nanhunt.rules.candidates import exact_candidates, guard_candidates, roundabout_candidates
 from nanhunt.rules.rule import Candidate

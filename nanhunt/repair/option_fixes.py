@@ -7,9 +7,9 @@ from typing import Any
 from nanhunt import dtypes
 from nanhunt.analysis import training
 from nanhunt.analysis.fault import Fault
-from nanhunt.analysis.words import number
 from nanhunt.repair.trial import Trial
 from nanhunt.rules.catalogue import RULES
+from nanhunt.words import number
 
 _CLASSES = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop"}
 _MAX_LOWERINGS = 16

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nanhunt.analysis.lab import Setup
 from nanhunt.analysis.outputs import CLOSE, float_outputs, output_error
+from nanhunt.backends.garbage import collector_paused
 from nanhunt.batch import bind, read_entries, write_batch
 from nanhunt.errors import BadInput
 from nanhunt.graph.edits import EditError
@@ -26,7 +27,7 @@ def save_and_verify(start: Setup, result: Setup, folder: Path, batch_files: Sequ
     try:
         reloaded = result.but()
         if result.graph is not start.graph:
-            with start.lab.apart("saving"):
+            with start.lab.apart("saving"), collector_paused():
                 written += start.backend.save(result.graph, folder)
                 backend = start.backend.reopen(written[0])
             repair.model, *repair.extra_files = (path.name for path in written)

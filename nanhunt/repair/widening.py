@@ -12,7 +12,8 @@ from nanhunt.analysis.fault import Fault
 from nanhunt.graph import vocabulary as ops
 from nanhunt.graph.edits import Widen
 from nanhunt.graph.model import LOSS, Graph, Site
-from nanhunt.repair.trial import Trial, try_candidate
+from nanhunt.repair.judging import try_candidate
+from nanhunt.repair.trial import Trial
 from nanhunt.rules.catalogue import RULES, TOO_LARGE
 from nanhunt.rules.rule import Candidate
 from nanhunt.trace import Trace

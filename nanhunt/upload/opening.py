@@ -14,7 +14,8 @@ from nanhunt.upload.kinds import BATCH_FORMATS, MODEL_FORMATS, Kind, ModelFormat
 from nanhunt.upload.limits import MAX_ZIP_DEPTH
 from nanhunt.upload.sniff import identify
 from nanhunt.upload.weights import holds_weights, no_model
-from nanhunt.upload.wording import listed, shown
+from nanhunt.upload.wording import shown
+from nanhunt.words import listed
 
 # A zip may hold a whole project. Only there do suffixes count, to tell data from notes, scripts and pictures.
 _TEXT_DATA_SUFFIXES = ("", ".csv", ".tsv", ".txt", ".dat", ".json", ".jsonl", ".ndjson")

@@ -1,13 +1,12 @@
 """Pieces of messages. Names come from the upload, so they may be of any length and hold anything."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nanhunt.errors import BadInput, NanhuntError
 
 COPY_AGAIN = "Copy or save it again."
 _LONGEST_NAME = 80
-_LONGEST_LIST = 12
 
 
 def shown(name: str) -> str:
@@ -18,13 +17,6 @@ def shown(name: str) -> str:
 
 def quoted(name: str) -> str:
     return f"'{shown(name)}'"
-
-
-def listed(words: Iterable[str]) -> str:
-    *rest, last = list(words) or ["nothing"]
-    if len(rest) >= _LONGEST_LIST:
-        rest, last = rest[: _LONGEST_LIST - 1], f"{len(rest) + 2 - _LONGEST_LIST} more"
-    return f"{', '.join(rest)} and {last}" if rest else last
 
 
 def damaged(name: str, detail: str) -> BadInput:

@@ -24,7 +24,7 @@ def outlier_net(size=3000.0):
 
 
 def error(got, wanted):
-    return float((got.float() - wanted).norm() / wanted.norm())
+    return ((got.float() - wanted).norm() / wanted.norm()).item()
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -33,7 +33,7 @@ def break_the_runtime(monkeypatch, form):
         monkeypatch.setattr(
             onnxruntime.InferenceSession,
             "run",
-            lambda self, names, feeds: (refuse if "x" in feeds else run)(self, names, feeds),
+            lambda self, names, feeds, *rest: (refuse if "x" in feeds else run)(self, names, feeds, *rest),
         )
         return
     kind = ExportedBackend if form == "export" else TorchScriptBackend

@@ -1,5 +1,6 @@
 """Opens, runs and saves an ONNX model."""
 
+from contextlib import suppress
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -12,10 +13,11 @@ from nanhunt.backends.failures import raise_if_out_of_memory, short_message
 from nanhunt.backends.interface import Backend
 from nanhunt.backends.onnx import compare, loader, precision
 from nanhunt.backends.onnx.handover import EDITING_WEIGHTS, block_lists
-from nanhunt.backends.onnx.kernels import CPU, Kernels, Operation, Provider, new_session
+from nanhunt.backends.onnx.kernels import Kernels, NoKernel, Operation
 from nanhunt.backends.onnx.lowering import nodes_for
 from nanhunt.backends.onnx.reader import read_graph
 from nanhunt.backends.onnx.schemas import opset_of, type_name
+from nanhunt.backends.onnx.sessions import CPU, Provider, release_memory, whole_session
 from nanhunt.backends.onnx.stepper import Stepper
 from nanhunt.backends.onnx.values import conclude, hold
 from nanhunt.backends.onnx.writer import write_model
@@ -26,6 +28,7 @@ from nanhunt.graph.model import Graph, Site
 from nanhunt.options import Options
 from nanhunt.trace import Probe, Raised, Reading, Trace
 
+MAX_FOLDED_BYTES = 256 << 20
 _CUDA = "CUDAExecutionProvider"
 _FOR_TRAINING = {
     "loss": "none",
@@ -68,6 +71,7 @@ class OnnxBackend(Backend):
             ]
         self.weight_bytes = sum(array.nbytes for array in self.weights.values())
         self.weight_readings: dict[str, Reading] = {}
+        self._transposed: dict[str, Array] = {}
         self.graph = read_graph(self.proto, self.weights)
         self.signature = Signature(tuple(_input_spec(each) for each in self.proto.graph.input))
         self.output_names = [each.name for each in self.proto.graph.output]
@@ -98,6 +102,16 @@ class OnnxBackend(Backend):
             known[site.id] = [Operation(node) for node in nodes]
         return known[site.id]
 
+    def transposed_weight(self, site: Site, operand: Array) -> Array | None:
+        """A language model's head is often its embedding, transposed anew in each run. A session would fold that."""
+        if site is not self.graph.by_id.get(site.id) or operand is not self.weights.get(site.native.proto.input[0]):
+            return None
+        held = sum(each.nbytes for each in self._transposed.values())
+        if site.id not in self._transposed and held + operand.nbytes <= MAX_FOLDED_BYTES:
+            with suppress(NoKernel):  # the caller's own attempt will say why
+                [self._transposed[site.id]] = self.kernels.run(self.operations(self.graph, site)[0], [operand], seed=0)
+        return self._transposed.get(site.id)
+
     def tensor(self, name: str) -> Array:
         return self.weights[name]
 
@@ -106,7 +120,7 @@ class OnnxBackend(Backend):
         return write_model(self.proto, graph, self.weights, self.loaded.from_nodes, path, self.loaded.external)
 
     def reopen(self, path: Path) -> "OnnxBackend":
-        # With the optimiser on, as users load it: some fusions fail on casts that are sound in themselves.
+        # Some of the optimiser's fusions fail on casts that are sound in themselves.
         # A CPU has few kernels for bfloat16, and a model that did not load before is not the repair's fault.
         session = None if self.options.precision == "bf16" else self._session_or_refusal(path)
         if isinstance(session, str) and not isinstance(self._session_or_refusal(self.path), str):
@@ -115,12 +129,16 @@ class OnnxBackend(Backend):
         reopened._whole_session = None if isinstance(session, str) else session
         return reopened
 
+    def close(self) -> None:
+        self._transposed.clear()
+        release_memory()
+
     def handover(self, graph: Graph, widening: Widen) -> dict[str, str]:
         return block_lists(graph, widening)
 
     def _session_or_refusal(self, path: Path) -> ort.InferenceSession | str:
         try:
-            return new_session(str(path), self.provider, optimised=True)
+            return whole_session(str(path), self.provider)
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise_if_out_of_memory(error)
             return short_message(error)

@@ -1,9 +1,10 @@
 """The live values at a few points of a run, from which a later run on the same batch can go on."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nanhunt.backends.onnx.values import Held, Values, arrays_in
+from nanhunt.graph import vocabulary as ops
 from nanhunt.graph.model import Graph
 from nanhunt.trace import Event
 
@@ -45,17 +46,16 @@ class Keeper:
 
     def __init__(self, graph: Graph, inherited: Sequence[Checkpoint]) -> None:
         self._graph = graph
-        self._stretch = len(graph.schedule[""]) // STRETCHES + 1
-        self._kept = {
-            each.step // self._stretch: Checkpoint(graph, each.step, each.values, each.events, each.size)
-            for each in inherited
-        }
+        sites = [site for site, _ in graph.schedule[""]]
+        self._length = len(sites) // STRETCHES + 1
+        self._tail = next((step for step in range(len(sites), 0, -1) if sites[step - 1].kind in ops.PRODUCTS), 0)
+        self._kept = {self._stretch(each.step): replace(each, graph=graph) for each in inherited}
         self._live = inherited[-1].size if inherited else 0
         self._budget = MIN_BUDGET
 
     @property
     def checkpoints(self) -> tuple[Checkpoint, ...]:
-        return tuple(self._kept.values())
+        return tuple(sorted(self._kept.values(), key=lambda each: each.step))
 
     def after_step(
         self, step: int, made: Iterable[Held], freed: Iterable[Held], values: Values, events: list[Event]
@@ -63,11 +63,15 @@ class Keeper:
         self._live += _size(made)
         self._budget = max(self._budget, self._live)
         self._live -= _size(freed)
-        stretch = (step + 1) // self._stretch
+        stretch = self._stretch(step + 1)
         if self._live < (self._kept[stretch].size if stretch in self._kept else self._budget / 2):
             self._kept[stretch] = Checkpoint(self._graph, step + 1, dict(values), list(events), self._live)
             while sum(each.size for each in self._kept.values()) > self._budget:
                 del self._kept[max(self._kept, key=lambda key: self._kept[key].size)]
+
+    def _stretch(self, step: int) -> int:
+        """The point after the last product is one by itself. What follows, such as a loss, is where most edits go."""
+        return -1 if step == self._tail else step // self._length
 
 
 def _size(values: Iterable[Held]) -> int:

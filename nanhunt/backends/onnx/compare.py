@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import onnx
 
 from nanhunt import dtypes
-from nanhunt.backends.onnx.kernels import Provider, new_session
+from nanhunt.backends.onnx.sessions import Provider, whole_session
 from nanhunt.batch.model import Array, Batch
 from nanhunt.distance import beyond_rounding, disagreement
 from nanhunt.graph.model import Graph
@@ -24,7 +24,7 @@ _ACCUMULATED = 4  # a whole graph gathers more rounding than one op
 
 def run_optimised(model: Path, provider: Provider, batch: Batch) -> list[Array]:
     """The second executor."""
-    outputs: list[Array] = new_session(str(model), provider, optimised=True).run(None, batch.inputs)
+    outputs: list[Array] = whole_session(str(model), provider).run(None, batch.inputs)
     return outputs
 
 

@@ -17,29 +17,13 @@ from onnx import helper, numpy_helper
 
 from nanhunt import dtypes
 from nanhunt.backends.onnx.schemas import TYPE_ATTRIBUTES, type_code, type_name
+from nanhunt.backends.onnx.sessions import Provider, node_session
+from nanhunt.backends.onnx.shortcuts import as_view
 
-CPU = "CPUExecutionProvider"
-Provider = str | tuple[str, dict[str, Any]]
 MAX_THREADS = 8  # each session has its own pool
 _FLOAT = onnx.TensorProto.FLOAT
 _type_code = cache(helper.np_dtype_to_tensor_dtype)
 _SMALL = 1 << 15  # elements, below which threads cost more than they give
-
-
-def new_session(
-    model: bytes | str, provider: Provider, optimised: bool = False, threads: int = 0
-) -> ort.InferenceSession:
-    options = ort.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = threads
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy every weight
-    if not optimised:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return ort.InferenceSession(
-        model, options, list(dict.fromkeys([provider, CPU])) if isinstance(provider, str) else [provider, CPU]
-    )
 
 
 class NoKernel(Exception):
@@ -92,6 +76,8 @@ class Kernels:
         """With `lenient`, a float64 node that has no kernel runs in float32. A narrower one always may."""
         if node.constant is not None:
             return [node.constant]
+        if (view := as_view(node.op, inputs)) is not None:
+            return [view]
         types = {dtypes.name_of(each.dtype) for each in inputs if isinstance(each, np.ndarray)} | node.named_types
         if node.draws_floats and (others := types - {"float32"}):  # one seed, one draw in every type
             return self._through_float32(node, inputs, seed, others.pop())
@@ -152,7 +138,7 @@ class Kernels:
         for name in filter(None, only.output):
             graph.output.add(name=name)
         try:
-            return new_session(model.SerializeToString(), self.provider, threads=threads)
+            return node_session(model, self.provider, threads)
         except Exception as error:  # ONNX Runtime's errors share no base class
             return NoKernel(str(error))
 

@@ -12,10 +12,12 @@ import numpy as np
 
 from nanhunt import dtypes
 from nanhunt.backends.failures import raise_if_out_of_memory, short_message
+from nanhunt.backends.garbage import collector_paused
 from nanhunt.backends.onnx.checkpoints import Keeper, still_valid
 from nanhunt.backends.onnx.control import run_control
 from nanhunt.backends.onnx.extremes import measure
 from nanhunt.backends.onnx.kernels import Kernels, NoKernel, Operation
+from nanhunt.backends.onnx.shortcuts import REARRANGES, implied_extremes
 from nanhunt.backends.onnx.values import Held, Values, arrays_in, conclude, hold
 from nanhunt.batch.model import Array, Batch
 from nanhunt.distance import beyond_rounding, disagreement
@@ -28,7 +30,7 @@ from nanhunt.trace import Event, Mismatch, Origin, Probe, Raised, Reading, Snaps
 if TYPE_CHECKING:
     from nanhunt.backends.onnx.backend import OnnxBackend
 
-_REARRANGES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity"})
+_MOVES = REARRANGES | {"Gather"}
 
 
 class _Enough(Exception):
@@ -48,7 +50,7 @@ class Stepper:
     def run(self, batch: Batch) -> Trace:
         trace = self.trace
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), collector_paused():
                 outputs = self._outermost_scope(batch)
         except _Enough:
             return trace
@@ -94,7 +96,8 @@ class Stepper:
         return [self._read(value, values) for _, value in end.refs()]
 
     def _step(self, site: Site, values: Values) -> list[Held]:
-        operands = {name: self._read(value, values) for name, value in site.refs()}
+        # In a wide run, an embedding need not be widened before a few rows are taken from it.
+        operands = {name: self._read(value, values, site.op in _MOVES) for name, value in site.refs()}
         if site.bodies:
             results = run_control(self.graph, site, operands, partial(self._body, values))
         elif site.plumbing:
@@ -114,7 +117,7 @@ class Stepper:
         held.reading.origin = Origin("input", name)
         return held
 
-    def _read(self, name: str, values: Values) -> Held:
+    def _read(self, name: str, values: Values, as_stored: bool = False) -> Held:
         if name in values:
             return values[name]
         backend = self.backend
@@ -126,7 +129,7 @@ class Stepper:
             readings[name].origin = Origin(
                 "constant" if array.size == 1 and name in backend.loaded.from_nodes else "buffer", name
             )
-        return Held(self._widened(array), readings[name])
+        return Held(array if as_stored else self._widened(array), readings[name])
 
     def _widened(self, array: Array) -> Array:
         return array.astype(self.wide) if self.wide and dtypes.name_of(array.dtype) in self.narrow else array
@@ -157,18 +160,18 @@ class Stepper:
         return held
 
     def _measured(self, site: Site, operands: dict[str, Reading], results: list[Any]) -> list[Held]:
-        """Where the extremes follow from the operand's, the result is not read."""
         first, count_below = results[0], self.probe.count_below
         if self.probe.heal and (site.id, "forward") in self.probe.heal:
             return [hold(_healed(each), count_below) for each in results]
-        if site.op in _REARRANGES and isinstance(first, np.ndarray):
-            same = next(iter(operands.values()))
-            return [Held(first, Reading(same.dtype, first.shape, same.low, same.high, tiny=same.tiny))]
-        if site.op == "Relu" and (given := operands["X"]).finite and not count_below:
-            return [Held(first, Reading(given.dtype, given.shape, max(given.low, 0.0), max(given.high, 0.0)))]
+        if not count_below and (implied := implied_extremes(site.op, operands, first)):
+            return [Held(first, Reading(dtypes.name_of(first.dtype), first.shape, *implied))]
         return [hold(each, count_below) for each in results]
 
     def _execute(self, site: Site, operands: dict[str, Held], kernels: Kernels) -> list[Any]:
+        if site.op == "Transpose" and kernels is self.backend.kernels:
+            folded = self.backend.transposed_weight(site, next(iter(operands.values())).value)
+            if folded is not None:
+                return [self._widened(folded)]
         values = {value: operands[name].value for name, value in site.refs()}
         for node in self.backend.operations(self.graph, site):
             if self.wide and not node.draws_floats:

@@ -55,7 +55,7 @@ def write_model(
                 )
             )
         elif name not in apart:
-            model.graph.initializer.append(numpy_helper.from_array(array, name))
+            model.graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name))  # `append` would parse it
     for node in reversed(nodes):
         model.graph.node.insert(0, node)
     path.write_bytes(model.SerializeToString())

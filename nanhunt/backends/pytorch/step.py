@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from nanhunt import dtypes
 from nanhunt.backends.failures import raise_if_out_of_memory, short_message
+from nanhunt.backends.garbage import collector_paused
 from nanhunt.backends.pytorch.arrays import to_array, to_tensor, torch_dtype
 from nanhunt.backends.pytorch.backward import BackwardTracer
 from nanhunt.backends.pytorch.kernels import KernelMode, SecondDevice
@@ -57,7 +58,8 @@ class Steps:
             if self.second:
                 self.second.tracer = tracer
             try:
-                self._step(step, tracer)
+                with collector_paused():
+                    self._step(step, tracer)
             except (EditError, BadInput):
                 raise
             except Exception as wrapped:

@@ -14,7 +14,7 @@ from nanhunt.backends.failures import raise_if_out_of_memory, short_message
 from nanhunt.backends.pytorch.backend import TorchBackend
 from nanhunt.backends.pytorch.tracer import Tracer
 from nanhunt.backends.pytorch.weights import Weights
-from nanhunt.backends.torchscript import writer
+from nanhunt.backends.torchscript import markers, writer
 from nanhunt.backends.torchscript.arguments import call_arguments, input_specs
 from nanhunt.backends.torchscript.inliner import Inliner
 from nanhunt.backends.torchscript.reader import Reader
@@ -54,17 +54,17 @@ class TorchScriptBackend(TorchBackend):
         function, templates = self._compile(graph, autocast)
 
         def listen(position: int, values: tuple[Any, ...]) -> None:
-            if position == writer.LEAVING:
+            if position == markers.LEAVING:
                 tracer.leave(values)
             else:
                 site, known, dynamic = templates[position]
                 tracer.enter(site, known | dict(zip(dynamic, values, strict=True)))
 
-        token = writer.listener.set(listen)
+        token = markers.listener.set(listen)
         try:
             return function(self.module._c, *call_arguments(self.schema, inputs))
         finally:
-            writer.listener.reset(token)
+            markers.listener.reset(token)
 
     def current_buffers(self) -> Mapping[str, torch.Tensor]:
         return dict(self.module.named_buffers()) if self.assigned else self.weights.buffers

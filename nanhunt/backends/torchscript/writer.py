@@ -1,7 +1,6 @@
 """Makes a TorchScript graph of an edited one: to save as it is, or with calls to the tracer around each site."""
 
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -10,29 +9,12 @@ import torch
 from nanhunt.backends.pytorch.autocast import cast_for
 from nanhunt.backends.pytorch.lowering import lower, native_literal
 from nanhunt.backends.pytorch.meanings import functional_name
-from nanhunt.backends.torchscript import ir
+from nanhunt.backends.torchscript import ir, markers
 from nanhunt.backends.torchscript.ir import Node, Value
 from nanhunt.backends.torchscript.reader import ScriptNode
 from nanhunt.graph.edits import EditError
 from nanhunt.graph.expr import Const, Expr, Ref
 from nanhunt.graph.model import Graph, Site
-
-# Given a site's position and its operands before it runs, and LEAVING and its results after.
-listener: ContextVar[Callable[[int, Any], None]] = ContextVar("listener")
-LEAVING = -1
-
-
-@torch.jit.ignore
-def _tell(position: int, values: Any) -> None:
-    listener.get()(position, values)
-
-
-@cache
-def _marker_function() -> Any:
-    def marker(position: int, values: Any) -> None:
-        _tell(position, values)
-
-    return torch.jit.script(marker)
 
 
 def dynamic_operands(graph: Graph, site: Site) -> list[str]:
@@ -49,6 +31,9 @@ class Writer:
         self.reused: set[int] = set()  # the computing nodes that stay; the others are made anew, or were edited out
 
     def write(self, traced: bool = False, autocast: torch.dtype | None = None) -> torch._C.Graph:
+        if traced:
+            self.script.setInsertPoint(self.nodes[0])
+            self.leaving = self._constant(markers.LEAVING)
         following: dict[str, Node] = {}
         places = {}
         for site in reversed(self.graph.sites):  # an inserted site goes before the next uploaded one of its scope
@@ -71,14 +56,15 @@ class Writer:
 
     def _write_traced(self, position: int, site: Site, autocast: torch.dtype | None) -> None:
         operands = self._operands(site)
-        self._marker(position, [operands[name] for name in dynamic_operands(self.graph, site)])
+        told = [operands[name] for name in dynamic_operands(self.graph, site)]
+        markers.insert(self.script, self._constant(position), told)
         # A trace bakes in the device that it was made on, and a script that names none would use the CPU.
         if "device" in operands and (site.op != "aten::to" or operands["device"].type().kind() == "DeviceObjType"):
             operands["device"] = self._constant(self.device)
         if autocast and (cast := cast_for(site, autocast)):
             operands = {name: self._autocast(value, *cast) for name, value in operands.items()}
         self._write(site, operands)
-        self._marker(LEAVING, [self.values[value] for value in site.outputs])
+        markers.insert(self.script, self.leaving, [self.values[value] for value in site.outputs])
 
     def _autocast(self, value: Value, op: Any, settings: Sequence[Any]) -> Value:
         if value.node().kind() == "prim::ListConstruct" and value.type().annotation_str == "List[Tensor]":
@@ -164,11 +150,6 @@ class Writer:
         except RuntimeError as error:
             raise EditError(f"TorchScript has no {op._opname} for these operands") from error
         return list(result.node().inputs()) if len(op._schema.returns) > 1 else result
-
-    def _marker(self, position: int, values: list[Value]) -> None:
-        packed = self.script.insertNode(self.script.create("prim::TupleConstruct", values)).output()
-        packed.setType(torch.TupleType([value.type() for value in values]))
-        self.script.insertGraph(_marker_function().graph, [self._constant(position), packed])
 
 
 @cache

@@ -15,7 +15,8 @@ from nanhunt.upload.archive import natural_order
 from nanhunt.upload.kinds import SAVE_A_BATCH, Kind, Unusable
 from nanhunt.upload.limits import check_batch_size
 from nanhunt.upload.sniff import identify
-from nanhunt.upload.wording import listed, quoted, shown
+from nanhunt.upload.wording import quoted, shown
+from nanhunt.words import listed
 
 __all__ = ["read_entries"]
 

@@ -15,7 +15,8 @@ from nanhunt.batch.entries import Column, Entries, Entry
 from nanhunt.batch.readers.numerals import Mark, is_number, parse
 from nanhunt.batch.readers.text import read_text
 from nanhunt.errors import BadInput
-from nanhunt.upload.wording import listed, quoted
+from nanhunt.upload.wording import quoted
+from nanhunt.words import listed
 
 _DELIMITERS = "\t;,| "  # on a tie, the earlier
 _SAMPLE_ROWS = 50

@@ -1,0 +1,17 @@
+"""Python's cycle collector, which would scan a growing trace again and again."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that keeps nearly every object it makes. Tensors are freed by their reference counts all the same."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
