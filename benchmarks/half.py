@@ -1,6 +1,5 @@
 """The fp16 repair of flan-t5-small's encoder, whose activations pass 65504."""
 
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,7 +15,6 @@ from benchmarks.table import Job, Row, Settings, at_most, each_case
 
 TOLERANCE = 0.01
 MAX_WIDENED = 0.25
-PEER_LIMIT_S = 600
 
 
 def repair(settings: Settings) -> Iterator[Job]:
@@ -56,25 +54,14 @@ def _repair(case: Case, settings: Settings) -> list[Row]:
 
 def _auto_mixed_precision(files: Files, device: str, expected: np.ndarray) -> tuple[str, str]:
     """Its time and its result's error, in words. It is held to the same tolerance."""
-    deadline, errors = time.monotonic() + PEER_LIMIT_S, list[float]()
-
-    def accept(wide: onnx_peers.Arrays, mixed: onnx_peers.Arrays) -> bool:
-        if time.monotonic() > deadline:
-            raise TimeoutError
-        errors.append(_error(mixed[0], wide[0]))
-        return errors[-1] <= TOLERANCE
-
-    try:
-        seconds, model = timed(lambda: onnx_peers.auto_mixed_precision(files, accept))
-    except TimeoutError:
-        return f"`auto_mixed_precision` had not ended after {PEER_LIMIT_S} s and {len(errors)} runs", ""
+    given, inputs = onnx_peers.folded(files.model), files.arrays()
+    seconds, model = timed(
+        lambda: onnx_peers.auto_mixed_precision(given, inputs, lambda wide, mix: _error(mix[0], wide[0]) <= TOLERANCE)
+    )
     with TemporaryDirectory() as folder:
         onnx.save(model, path := Path(folder, "mixed.onnx"))
         error = _error(_output(files._replace(model=path), device, "model"), expected)
-    return (
-        f"`auto_mixed_precision` {seconds:.0f} s and {len(errors)} runs",
-        f"`auto_mixed_precision` {error:.2%} in true fp16",
-    )
+    return f"`auto_mixed_precision` {seconds:.1f} s", f"`auto_mixed_precision` {error:.2%} in true fp16"
 
 
 def _output(files: Files, device: str, precision: str) -> np.ndarray:

@@ -37,25 +37,22 @@ def cost_of_marking(files: Files, device: str) -> Cost:
     return cost_of(lambda: first_bad_node(onnx.load(files.model), files.arrays(), device), device)[0]
 
 
-def auto_mixed_precision(files: Files, accept: Callable[[Arrays, Arrays], bool]) -> onnx.ModelProto:
+def folded(model: Path) -> onnx.ModelProto:
+    """With T5's position buckets as a constant. `auto_mixed_precision` makes an invalid graph of their casts."""
+    from onnxscript import optimizer
+
+    with warnings.catch_warnings(action="ignore"):
+        return optimizer.optimize(onnx.load(model), input_size_limit=1 << 20, output_size_limit=1 << 20)
+
+
+def auto_mixed_precision(
+    model: onnx.ModelProto, inputs: dict[str, np.ndarray], accept: Callable[[Arrays, Arrays], bool]
+) -> onnx.ModelProto:
     """`accept` is given the fp32 outputs, then a candidate's."""
     from onnxconverter_common.auto_mixed_precision import auto_convert_mixed_precision
 
-    model = onnx.load(files.model)
-    _respell_casts(model.graph)
-    ort.set_default_logger_severity(3)
     with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-        return auto_convert_mixed_precision(model, files.arrays(), accept, keep_io_types=True)
-
-
-def _respell_casts(graph: onnx.GraphProto) -> None:
-    """The converter leaves a Cast to float32 as it is, which makes the graph invalid. A CastLike follows along."""
-    for node in graph.node:
-        if node.op_type == "Cast" and onnx.helper.get_node_attr_value(node, "to") == onnx.TensorProto.FLOAT:
-            graph.initializer.append(onnx.numpy_helper.from_array(np.ones((), np.float32), like := f"{node.name}_like"))
-            node.op_type = "CastLike"
-            node.input.append(like)
-            node.ClearField("attribute")
+        return auto_convert_mixed_precision(model, inputs, accept, keep_io_types=True)
 
 
 def _session(model: Path | bytes, device: str) -> ort.InferenceSession:
