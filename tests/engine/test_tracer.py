@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -65,3 +68,27 @@ def test_no_tensor_is_kept(tmp_path, monkeypatch, form):
     monkeypatch.setattr(Tracer, "leave", watching)
     run()
     assert len(storages) == 60 and max(most_alive) <= 3
+
+
+class Recurrence(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(2))
+
+    def forward(self, state):
+        states = []
+        for _ in range(3000):
+            state = torch.tanh(state * self.gain)
+            states.append(state)
+        return torch.stack(states)
+
+
+def test_a_long_recurrence_does_not_overflow_the_stack(tmp_path):
+    """With a stack a sixteenth of the usual size, so that the loop can be short."""
+    program = """import sys, threading, nanhunt.api
+nanhunt.api.warm_up("torch")
+threading.stack_size(512 << 10)
+threading.Thread(target=lambda: print(nanhunt.diagnose(*sys.argv[1:], device="cpu").verdict)).start()
+"""
+    files = save(tmp_path, Recurrence(), {"state": torch.ones(3, 2)}, "script")
+    assert subprocess.check_output([sys.executable, "-c", program, *files], text=True) == "healthy\n"

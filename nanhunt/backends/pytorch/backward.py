@@ -22,6 +22,7 @@ class BackwardTracer:
         self._names = {parameter._cdata: name for name, parameter in parameters.items()}
         self._keep_gradients = keep_gradients
         self._arriving: dict[Any, list[Reading]] = defaultdict(list)
+        self._nodes: list[Any] = []
 
     def run(self, loss: torch.Tensor) -> None:
         handles, seen, queue = [], {loss.grad_fn}, [loss.grad_fn]
@@ -32,11 +33,19 @@ class BackwardTracer:
             fresh = {following for following, _ in node.next_functions} - seen
             seen |= fresh
             queue += fresh
+        self._nodes = sorted(filter(None, queue), key=lambda node: node._sequence_nr())
         try:
             loss.backward()
         finally:
             for handle in handles:
                 handle.remove()
+            self._arriving.clear()
+
+    def release(self) -> None:
+        """Call once the loss is gone. PyTorch frees nodes that Python has seen by recursion, which a long loop would
+        crash, so they go one by one, the latest first."""
+        while self._nodes:
+            self._nodes.pop()
 
     def _node(self, node: Any, produced: Gradients, received: Gradients) -> Gradients | None:
         tracer, arriving = self.tracer, self._arriving.pop(node, [])

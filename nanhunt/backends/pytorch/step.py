@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -48,6 +49,7 @@ class Steps:
         self.second = next((mode for mode in modes if isinstance(mode, SecondDevice)), None)
         self.trace = Trace([], [])
         self.direction: Direction = "forward"
+        self.backward: BackwardTracer | None = None
 
     def run(self) -> Trace:
         trace = self.trace
@@ -68,6 +70,10 @@ class Steps:
                 tracer.meter.flush()
                 if not tracer.had_enough:
                     trace.raised = Raised(short_message(error), tracer.current, self.direction)
+                for each in (wrapped, error):
+                    traceback.clear_frames(each.__traceback__)  # they hold the loss
+            if self.backward:
+                self.backward.release()
             if trace.raised or not all(result.reading.finite for result in trace.results):
                 break
         else:
@@ -140,7 +146,7 @@ class Steps:
     def _backward(self, tracer: Tracer, loss: torch.Tensor, step: int) -> dict[str, Reading]:
         self.direction = "backward"
         scale = self.options.loss_scale
-        backward = BackwardTracer(tracer, self.weights.trainable, keep_gradients=self.optimizer is not None)
+        backward = self.backward = BackwardTracer(tracer, self.weights.trainable, keep_gradients=bool(self.optimizer))
         backward.run(loss if scale == 1 else loss.float() * scale)
         tracer.meter.flush()
         self.trace.results += backward.results
