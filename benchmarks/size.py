@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks import engine
-from benchmarks.cache import MODEL_FILES, Case
+from benchmarks.cache import MODEL_FILES, Case, Files
 from benchmarks.chains import Chain
-from benchmarks.measure import in_fresh_process
+from benchmarks.measure import Cost, in_fresh_process, timed
 from benchmarks.table import Job, Row, Settings, against, at_most, each_case, megabytes
 
 
@@ -32,13 +32,16 @@ def _tenfold(measure: str, small: Chain, large: Chain, settings: Settings) -> It
 
 def _growth(measure: str, small: Case, large: Case, settings: Settings) -> list[Row]:
     both = (small.files(), large.files())
-    rounds = [
-        [in_fresh_process(engine.cost_of_repair, files, settings.device)[0] for files in both]
-        for _ in range(settings.rounds(1))
-    ]
-    before, after = map(min, zip(*rounds, strict=True))
+    rounds = [[_repair(files, settings.device) for files in both] for _ in range(settings.rounds(2))]
+    (before, whole_before), (after, whole_after) = map(min, zip(*rounds, strict=True))
     return [
-        at_most(f"{measure}: time", after.seconds / before.seconds, 12, against(after.seconds, before.seconds)),
+        at_most(
+            f"{measure}: time beyond imports",
+            after.seconds / before.seconds,
+            12,
+            against(after.seconds, before.seconds),
+            f"the whole process {whole_after / whole_before:.2f}×",
+        ),
         at_most(
             f"{measure}: memory beyond imports",
             after.growth / before.growth,
@@ -46,6 +49,12 @@ def _growth(measure: str, small: Case, large: Case, settings: Settings) -> list[
             megabytes(after.growth, before.growth),
         ),
     ]
+
+
+def _repair(files: Files, device: str) -> tuple[Cost, float]:
+    """The cost of the diagnosis, and the time of the whole process that made it."""
+    seconds, (cost, _) = timed(lambda: in_fresh_process(engine.cost_of_repair, files, device))
+    return cost, seconds
 
 
 def _large_model(case: Case, settings: Settings) -> list[Row]:

@@ -14,4 +14,5 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_on:
+            gc.collect(1)  # one scan of what was made, in place of one for each generation
             gc.enable()
