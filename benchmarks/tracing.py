@@ -63,7 +63,7 @@ def _pytorch_times(files: Files, settings: Settings) -> dict[str, float]:
         "`detect_anomaly`": partial(under, torch_peers.anomaly_mode),
         "`isfinite` on every output": partial(under, torch_peers.CheckEveryOutput),
     }
-    return fastest(contenders, settings.rounds(4), settings.device)
+    return fastest(contenders, settings.rounds(6), settings.device)
 
 
 @cache
@@ -87,7 +87,7 @@ def _onnx(case: Case, settings: Settings) -> list[Row]:
     ]
     ours, peer = map(min, zip(*rounds, strict=True))
     contenders = {"plain": onnx_peers.load_step(files, device), "nanhunt": engine.load_tracer(files, device)}
-    plain, further = fastest(contenders, 1 + settings.rounds(4), device).values()
+    plain, further = fastest(contenders, 1 + settings.rounds(11), device).values()
     kernels = min(_inside_onnx_runtime(contenders["nanhunt"]) for _ in range(settings.rounds(4)))
     return [
         at_most(

@@ -29,7 +29,7 @@ def op_trials(fault: Fault, earlier: Trial | None) -> Iterator[Iterable[Trial]]:
         yield _in_every_layer(fault, earlier)
     exact = _trials(fault, islice(exact_candidates(fault.scene), MAX_EXACT))
     guards = _trials(fault, islice(guard_candidates(fault.scene), MAX_GUARDS)) if fault.silent is None else iter(())
-    wider = iter(()) if fault.cause in _TYPE_IS_NOT_THE_CAUSE else widen(fault)
+    wider = iter(()) if fault.cause in _TYPE_IS_NOT_THE_CAUSE or _divides_by_a_count(fault) else widen(fault)
     # On the edge of a domain, float64 only moves the edge: the next batch lands on it again.
     on_the_edge = fault.scene.dtype == "float32" and fault.cause in (
         "outside-domain",
@@ -39,6 +39,16 @@ def op_trials(fault: Fault, earlier: Trial | None) -> Iterator[Iterable[Trial]]:
     roundabout = _trials(fault, islice(roundabout_candidates(fault.scene), MAX_EXACT))
     faithful = (exact, wider, roundabout) if fault.scene.dtype in dtypes.HALVES else (exact, roundabout, wider)
     yield from (chain(exact, roundabout), guards, wider) if on_the_edge else (chain(*faithful), guards)
+
+
+def _divides_by_a_count(fault: Fault) -> bool:
+    """A whole number that is 0 is 0 in every type, so the slow wide run would show nothing."""
+    if fault.cause != "division-by-zero" or fault.view is None or fault.view.event.site.kind != "div":
+        return False
+    divisor = fault.view.event.operands.get(fault.offender or "")
+    if divisor and divisor.dtype in dtypes.FLOATS and divisor.producer and divisor.producer.site.kind in ("cast", "to"):
+        divisor = next(iter(divisor.producer.operands.values()), None)
+    return divisor is not None and divisor.dtype.startswith(("int", "uint", "bool"))
 
 
 def _trials(fault: Fault, candidates: Iterable[Candidate]) -> Iterator[Trial]:

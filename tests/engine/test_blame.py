@@ -316,3 +316,17 @@ def test_a_fault_inside_any_exported_body_is_repaired(tmp_path, kind):
     report = diagnose(tmp_path, kind(), {"x": x}, "export")
     assert (report.culprits[0].op, report.culprits[0].rows) == ("aten::exp", [1])
     assert torch.allclose(repaired(tmp_path, report)(x), kind()(x.double()).float())
+
+
+class MaskedMean(nn.Module):
+    def forward(self, losses, mask):
+        return (losses * mask).sum(1) / mask.sum(1)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_a_wider_type_is_not_tried_for_a_count_of_zero(tmp_path, form, dtype):
+    batch = {"losses": torch.rand(3, 2), "mask": torch.tensor([[1, 1], [0, 0], [1, 0]], dtype=dtype)}
+    (top,) = diagnose(tmp_path, MaskedMean(), batch, form).culprits
+    assert (top.cause, top.rows, top.fixes[0].verified) == ("division-by-zero", [1], True)
+    assert any(each.rule == "widen" for each in top.failed_trials) == dtype.is_floating_point

@@ -29,8 +29,11 @@ class BackwardTracer:
         for node in queue:
             if node is None:
                 continue
-            handles.append(node.register_hook(partial(self._leaf if hasattr(node, "variable") else self._node, node)))
-            fresh = {following for following, _ in node.next_functions} - seen
+            following = [each for each, _ in node.next_functions]
+            is_leaf = not following and hasattr(node, "variable")
+            hook = partial(self._leaf, node) if is_leaf else partial(self._node, node, following)
+            handles.append(node.register_hook(hook))
+            fresh = set(following) - seen
             seen |= fresh
             queue += fresh
         self._nodes = sorted(filter(None, queue), key=lambda node: node._sequence_nr())
@@ -47,7 +50,7 @@ class BackwardTracer:
         while self._nodes:
             self._nodes.pop()
 
-    def _node(self, node: Any, produced: Gradients, received: Gradients) -> Gradients | None:
+    def _node(self, node: Any, next_nodes: list[Any], produced: Gradients, received: Gradients) -> Gradients | None:
         tracer, arriving = self.tracer, self._arriving.pop(node, [])
         forward = tracer.forward_event(node)
         if forward is None:
@@ -59,14 +62,14 @@ class BackwardTracer:
         if heal:
             produced = tuple(None if gradient is None else healed(gradient) for gradient in produced)
         only = received[0] if len(arriving) == len(received) == 1 else None
-        for gradient, (following, _) in zip(produced, node.next_functions, strict=True):
+        for gradient, following in zip(produced, next_nodes, strict=True):
             if gradient is not None and following is not None:
                 passed_on = only is not None and gradient.numel() >= only.numel() and shares_memory(gradient, only)
                 reading = tracer.meter.same_as(gradient, arriving[0]) if passed_on else tracer.meter.measure(gradient)
                 reading.producer = event
                 event.outputs.append(reading)
                 self._arriving[following].append(reading)
-        if event.moment in tracer.wanted:
+        if tracer.wanted and event.moment in tracer.wanted:
             self._keep(event, produced, received)
         return produced if heal else None
 

@@ -94,10 +94,14 @@ class Tracer:
         event = self.current
         assert event is not None
         site = event.site
-        tensors = [value for _, value in _flatten(dict(enumerate(results))) if isinstance(value, torch.Tensor)]
+        if len(results) == 1 and isinstance(results[0], torch.Tensor):
+            tensors = [results[0]]
+        else:
+            tensors = [value for _, value in _flatten(dict(enumerate(results))) if isinstance(value, torch.Tensor)]
         if not self.probe.widen:
-            named = zip(site.outputs, results, strict=False)
-            self.graph.dtypes.update({name: dtype_name(t.dtype) for name, t in named if isinstance(t, torch.Tensor)})
+            for name, result in zip(site.outputs, results, strict=False):
+                if isinstance(result, torch.Tensor):
+                    self.graph.dtypes[name] = dtype_name(result.dtype)
         for tensor in tensors:
             self._prepare(site, tensor)
             event.outputs.append(self._output(event, tensor))
@@ -174,7 +178,7 @@ def snapshot(value: Any) -> Any:
 
 def _flatten(values: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
-        if isinstance(value, list | tuple) and value and not isinstance(value[0], int):
+        if isinstance(value, (list, tuple)) and value and not isinstance(value[0], int):
             yield from _flatten({f"{name}.{index}": item for index, item in enumerate(value)})
         else:
             yield name, value
