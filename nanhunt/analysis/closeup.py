@@ -41,7 +41,7 @@ class Closeup:
         """The output that is not finite; going backward, the gradient."""
         snapshot = self.kept.get((self.backward or self.event).moment)
         results = [each for each in snapshot.outputs if is_floats(each)] if snapshot else []
-        failed = (each for each in results if len(results) == 1 or not np.isfinite(as_comparable(each)).all())
+        failed = (each for each in results if not np.isfinite(as_comparable(each)).all())
         return next(failed, results[0] if results else None)
 
     @cached_property

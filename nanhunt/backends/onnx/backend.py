@@ -106,8 +106,9 @@ class OnnxBackend(Backend):
         """A language model's head is often its embedding, transposed anew in each run. A session would fold that."""
         if site is not self.graph.by_id.get(site.id) or operand is not self.weights.get(site.native.proto.input[0]):
             return None
-        held = sum(each.nbytes for each in self._transposed.values())
-        if site.id not in self._transposed and held + operand.nbytes <= MAX_FOLDED_BYTES:
+        if site.id in self._transposed:
+            return self._transposed[site.id]
+        if sum(each.nbytes for each in (operand, *self._transposed.values())) <= MAX_FOLDED_BYTES:
             with suppress(NoKernel):  # the caller's own attempt will say why
                 [self._transposed[site.id]] = self.kernels.run(self.operations(self.graph, site)[0], [operand], seed=0)
         return self._transposed.get(site.id)

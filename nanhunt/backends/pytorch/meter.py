@@ -2,7 +2,6 @@
 
 import torch
 
-from nanhunt import dtypes
 from nanhunt.backends.pytorch.arrays import dtype_name
 from nanhunt.trace import Reading
 
@@ -19,9 +18,7 @@ class Meter:
         """The reading has its numbers after the next `flush`."""
         reading = describe(tensor)
         with torch._C._DisableTorchDispatch():
-            values = tensor.detach() if tensor.requires_grad else tensor
-            if reading.dtype not in dtypes.FLOATS or not _is_dense(values):
-                values = _plain_values(values)
+            values = _plain_values(tensor.detach() if tensor.requires_grad else tensor)
             if values.dtype in _MEASURABLE and values.numel():
                 numbers: tuple[torch.Tensor, ...] = torch.aminmax(values)  # one pass, and it keeps NaN
                 if self._count_below:
@@ -49,10 +46,6 @@ class Meter:
 
 def describe(tensor: torch.Tensor) -> Reading:
     return Reading(dtype_name(tensor.dtype), () if tensor.is_nested else tuple(tensor.shape))
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested and tensor.is_contiguous()
 
 
 def _plain_values(tensor: torch.Tensor) -> torch.Tensor:
