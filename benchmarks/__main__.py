@@ -26,7 +26,7 @@ BENCHMARKS = {
     "accuracy": "accuracy:right_op",
 }
 METHOD = """\
-A time is the least of several rounds in which the contenders take turns, with imports done, unless its row says
+A time is the median of several rounds in which the contenders take turns, with imports done, unless its row says
 otherwise. Memory is the peak of a fresh process. A plain step is forward and backward in PyTorch, and one run of an
 optimised session in ONNX Runtime. Counts of plain steps leave out loading the model, and saving and loading
 the repair."""

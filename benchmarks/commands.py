@@ -15,7 +15,7 @@ from typing import Any
 
 import httpx
 
-from benchmarks.measure import fastest
+from benchmarks.measure import medians
 from benchmarks.table import Job, Row, Settings, against, at_most
 from nanhunt import examples
 from nanhunt_app.cli.status import Status
@@ -57,7 +57,7 @@ def _warm_service(example: examples.Example, settings: Settings) -> list[Row]:
             "warm": partial(client.diagnose, *files, out=out, **options),
             "command": partial(_run, Status.FAILING, "submit", *flags, "--url", url),
         }
-        cold, warm, command = fastest(contenders, 1 + settings.rounds(2)).values()
+        cold, warm, command = medians(contenders, 1 + settings.rounds(2)).values()
     measure = f"A small {files[0].suffix} job on a warm service, against a cold `nanhunt diagnose`"
     beside = f"with the start of `nanhunt submit` itself {command / cold:.2f}×"
     return [at_most(measure, warm / cold, 0.25, against(warm, cold), beside)]

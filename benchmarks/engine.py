@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import nanhunt
 from benchmarks.cache import Files
-from benchmarks.measure import Cost, cost_of, fastest, timed
+from benchmarks.measure import Cost, cost_of, timed
 from benchmarks.table import against
 from nanhunt.api import warm_up
 from nanhunt.backends import open_model
@@ -65,11 +66,12 @@ def repair_in_steps(
     repair: Callable[[], Report], step: Callable[[], object], rounds: int, device: str
 ) -> tuple[float, str, Report]:
     """The time of a repair in plain steps, which are timed before and after it; the figures in words; its report."""
-    plain, searches = fastest({"step": step}, 2, device)["step"], []
+    steps, searches = [timed(step, device)[0] for _ in range(3)][1:], []  # the first warms it up
     for _ in range(rounds):
         report = repair()
         require_repair(report)
         stages = report.run.timings
         searches.append(stages["total"] - stages["loading"] - stages["saving"])
-        plain = min(plain, timed(step, device)[0])
-    return min(searches) / plain, f"{against(min(searches), plain)}; {report.run.runs} runs", report
+        steps.append(timed(step, device)[0])
+    search, plain = median(searches), median(steps)
+    return search / plain, f"{against(search, plain)}; {report.run.runs} runs", report

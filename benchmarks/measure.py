@@ -1,17 +1,18 @@
 """How time and memory are measured."""
 
 import gc
-import math
 import multiprocessing
 import re
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple, TypeVar
 
 Result = TypeVar("Result")
+SETTLING_S = 0.1  # ONNX Runtime's threads spin for about 50 ms after a run, on a core that the next contender needs
 
 
 class Cost(NamedTuple):
@@ -22,6 +23,7 @@ class Cost(NamedTuple):
 
 def timed(work: Callable[[], Result], device: str = "cpu") -> tuple[float, Result]:
     gc.collect()
+    time.sleep(SETTLING_S)
     start = time.perf_counter()
     result = work()
     if cuda := _cuda(device):
@@ -29,13 +31,17 @@ def timed(work: Callable[[], Result], device: str = "cpu") -> tuple[float, Resul
     return time.perf_counter() - start, result
 
 
-def fastest(contenders: Mapping[str, Callable[[], object]], rounds: int, device: str = "cpu") -> dict[str, float]:
-    """The least time of each. They take turns, so that a busy spell hits all alike."""
-    best = dict.fromkeys(contenders, math.inf)
-    for _ in range(rounds):
-        for name, work in contenders.items():
-            best[name] = min(best[name], timed(work, device)[0])
-    return best
+def medians(contenders: Mapping[str, Callable[[], object]], rounds: int, device: str = "cpu") -> dict[str, float]:
+    """The median time of each. They take turns, so that a busy spell hits all alike.
+
+    The least time would favour the shorter task, which fits more often into a quiet spell.
+    """
+    times = [[timed(work, device)[0] for work in contenders.values()] for _ in range(rounds)]
+    return dict(zip(contenders, map(median, zip(*times, strict=True)), strict=True))
+
+
+def median_cost(costs: Iterable[Cost]) -> Cost:
+    return Cost(*map(median, zip(*costs, strict=True)))
 
 
 def in_fresh_process(function: Callable[..., Result], *args: Any) -> Result:

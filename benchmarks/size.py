@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from functools import partial
+from statistics import median
 
 from benchmarks import engine
 from benchmarks.cache import MODEL_FILES, Case, Files
 from benchmarks.chains import Chain
-from benchmarks.measure import Cost, in_fresh_process, timed
+from benchmarks.measure import Cost, in_fresh_process, median_cost, timed
 from benchmarks.table import Job, Row, Settings, against, at_most, each_case, megabytes
 
 
@@ -31,9 +32,10 @@ def _tenfold(measure: str, small: Chain, large: Chain, settings: Settings) -> It
 
 
 def _growth(measure: str, small: Case, large: Case, settings: Settings) -> list[Row]:
-    both = (small.files(), large.files())
-    rounds = [[_repair(files, settings.device) for files in both] for _ in range(settings.rounds(2))]
-    (before, whole_before), (after, whole_after) = map(min, zip(*rounds, strict=True))
+    order = (small, large, small) * settings.rounds(3)  # the short one varies more, so it is timed more often
+    measured = [(case, _repair(case.files(), settings.device)) for case in order]
+    before, after = (median_cost(cost for case, (cost, _) in measured if case is each) for each in (small, large))
+    whole_before, whole_after = (median(s for case, (_, s) in measured if case is each) for each in (small, large))
     return [
         at_most(
             f"{measure}: time beyond imports",

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import cache, partial
+from statistics import median
 from typing import Any
 from unittest.mock import patch
 
@@ -12,8 +13,8 @@ import torch
 from transformers.debug_utils import DebugUnderflowOverflow
 
 from benchmarks import engine, models, onnx_peers, torch_peers
-from benchmarks.cache import Case, Files
-from benchmarks.measure import fastest, in_fresh_process
+from benchmarks.cache import Case
+from benchmarks.measure import in_fresh_process, median_cost, medians, timed
 from benchmarks.table import Job, Row, Settings, against, at_most, each_case, megabytes
 
 
@@ -37,9 +38,11 @@ def onnx(settings: Settings) -> Iterator[Job]:
 
 def _pytorch(model: models.Model, case: Case, settings: Settings) -> list[Row]:
     files, device = case.files(), settings.device
-    times = _pytorch_times(files, settings)
-    plain, ours = times.pop("plain"), times.pop("nanhunt")
-    peers = {name: seconds / plain for name, seconds in times.items()}
+    step = torch_peers.load_step(files, device)
+    contenders = {"plain": step, "nanhunt": engine.load_tracer(files, device)}
+    plain, ours = medians(contenders, settings.rounds(15), device).values()
+    peers = _peers(step, settings)
+    del step, contenders
     peers["`DebugUnderflowOverflow`, on the eager model"] = _debug_underflow_overflow(model, settings)
     beside = "; ".join(f"{name} {ratio:.2f}×" for name, ratio in peers.items())
     plain_peak = in_fresh_process(torch_peers.cost_of_step, files, device).peak
@@ -50,8 +53,8 @@ def _pytorch(model: models.Model, case: Case, settings: Settings) -> list[Row]:
     ]
 
 
-def _pytorch_times(files: Files, settings: Settings) -> dict[str, float]:
-    step = torch_peers.load_step(files, settings.device)
+def _peers(step: torch_peers.Step, settings: Settings) -> dict[str, float]:
+    """In rounds of their own: they are slow, and no target rests on them."""
 
     def under(tool: Callable[[], AbstractContextManager[object]]) -> None:
         with tool():
@@ -59,11 +62,12 @@ def _pytorch_times(files: Files, settings: Settings) -> dict[str, float]:
 
     contenders: dict[str, Callable[[], object]] = {
         "plain": step,
-        "nanhunt": engine.load_tracer(files, settings.device),
         "`detect_anomaly`": partial(under, torch_peers.anomaly_mode),
         "`isfinite` on every output": partial(under, torch_peers.CheckEveryOutput),
     }
-    return fastest(contenders, settings.rounds(6), settings.device)
+    times = medians(contenders, settings.rounds(3), settings.device)
+    plain = times.pop("plain")
+    return {name: seconds / plain for name, seconds in times.items()}
 
 
 @cache
@@ -75,7 +79,7 @@ def _debug_underflow_overflow(model: models.Model, settings: Settings) -> float:
         if name == "hooked":
             _OnFloats(module)
         steps[name] = torch_peers.step_of(module.to(settings.device), batch.values(), settings.device)
-    times = fastest(steps, settings.rounds(2), settings.device)
+    times = medians(steps, settings.rounds(3), settings.device)
     return times["hooked"] / times["plain"]
 
 
@@ -83,12 +87,12 @@ def _onnx(case: Case, settings: Settings) -> list[Row]:
     files, device = case.files(), settings.device
     rounds = [
         [in_fresh_process(cost, files, device) for cost in (engine.cost_of_trace, onnx_peers.cost_of_marking)]
-        for _ in range(settings.rounds(2))
+        for _ in range(settings.rounds(3))
     ]
-    ours, peer = map(min, zip(*rounds, strict=True))
+    ours, peer = map(median_cost, zip(*rounds, strict=True))
     contenders = {"plain": onnx_peers.load_step(files, device), "nanhunt": engine.load_tracer(files, device)}
-    plain, further = fastest(contenders, 1 + settings.rounds(11), device).values()
-    kernels = min(_inside_onnx_runtime(contenders["nanhunt"]) for _ in range(settings.rounds(4)))
+    plain, further = medians(contenders, 1 + settings.rounds(20), device).values()
+    kernel_share = median(_share_inside_onnx_runtime(contenders["nanhunt"]) for _ in range(settings.rounds(5)))
     return [
         at_most(
             "ONNX load and trace, against marking every output",
@@ -102,12 +106,12 @@ def _onnx(case: Case, settings: Settings) -> list[Row]:
             further / plain,
             1.5,
             against(further, plain),
-            f"its kernels alone {kernels / plain:.2f}×",
+            f"its kernels alone {kernel_share * further / plain:.2f}×",
         ),
     ]
 
 
-def _inside_onnx_runtime(work: Callable[[], object]) -> float:
+def _share_inside_onnx_runtime(work: Callable[[], object]) -> float:
     spent, run = list[float](), ort.InferenceSession.run
 
     def timed_run(*args: object) -> object:
@@ -117,5 +121,5 @@ def _inside_onnx_runtime(work: Callable[[], object]) -> float:
         return results
 
     with patch.object(ort.InferenceSession, "run", timed_run):
-        work()
-    return sum(spent)
+        seconds, _ = timed(work)
+    return sum(spent) / seconds

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from benchmarks import engine, families, models, onnx_peers, torch_peers
 from benchmarks.cache import MODEL_FILES, Case, Files
-from benchmarks.measure import fastest, timed
+from benchmarks.measure import medians, timed
 from benchmarks.table import Job, Row, Settings, against, at_most, each_case
 
 
@@ -31,7 +31,7 @@ def _healthy(case: Case, settings: Settings) -> list[Row]:
             raise RuntimeError(f"a false alarm: {report.summary}")
 
     contenders = {"plain": lambda: _load_step(files, device)(), "nanhunt": diagnose}
-    plain, ours = fastest(contenders, settings.rounds(2), device).values()
+    plain, ours = medians(contenders, settings.rounds(3), device).values()
     return [at_most("A healthy verdict, against loading and a plain step", ours / plain, 2, against(ours, plain))]
 
 
@@ -39,7 +39,7 @@ def _one_fault(case: Case, settings: Settings) -> list[Row]:
     files, device = case.files(), settings.device
     engine.import_for(files)
     steps, figures, report = engine.repair_in_steps(
-        lambda: engine.diagnose(files, device), _load_step(files, device), settings.rounds(2), device
+        lambda: engine.diagnose(files, device), _load_step(files, device), settings.rounds(3), device
     )
     figures += f"; {report.culprits[0].op}, cured by {report.culprits[0].fixes[0].rule}"
     return [at_most("Blame and repair of one fault, in plain steps", steps, 12, figures)]
