@@ -11,6 +11,7 @@ from typing import Any, Literal
 from nanhunt import render
 from nanhunt.analysis.lab import Lab, Setup
 from nanhunt.backends import open_model
+from nanhunt.backends.garbage import few_full_collections
 from nanhunt.batch import bind, read_entries
 from nanhunt.diagnosis import investigate
 from nanhunt.errors import BadInput, CouldNotFinish
@@ -51,6 +52,7 @@ def diagnose(
     lab = Lab(progress, settings.time_budget)
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())  # some libraries draw from it as they are imported
+        stack.enter_context(few_full_collections())
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="nanhunt-")))
         folder = scratch if out is None else _output_folder(Path(out))
         try:

@@ -16,3 +16,14 @@ def collector_paused() -> Iterator[None]:
         if was_on:
             gc.collect(1)  # one scan of what was made, in place of one for each generation
             gc.enable()
+
+
+@contextmanager
+def few_full_collections() -> Iterator[None]:
+    """At most one in 20 runs. Each scans the model's graphs and every trace, only to free the traces of trials."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0], 100, 20)  # each run counts as one collection of the middle generation
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

@@ -47,12 +47,12 @@ class Draft:
 
     def set_operand(self, site_id: str, name: str, operand: Expr) -> None:
         site = self.site(site_id)
-        self._abandoned += [value for each, value in site.refs() if each == name]
+        self._abandoned += [value for each, value in site.refs if each == name]
         self._store(replace(site, operands={**site.operands, name: operand}))
 
     def redirect(self, value: str, operand: Expr, users: Iterable[Site]) -> None:
         for user in users:
-            for name in [name for name, read in user.refs() if read == value]:
+            for name in [name for name, read in user.refs if read == value]:
                 self.set_operand(user.id, name, operand)
 
     def supersede(self, value: str, operand: Expr, users: Iterable[Site]) -> None:
@@ -127,10 +127,10 @@ class Draft:
 
     def _store(self, site: Site) -> None:
         if old := self.sites.get(site.id):
-            for _, value in old.refs():
+            for _, value in old.refs:
                 self._users[value].discard(site.id)
         self.sites[site.id] = site
-        for _, value in site.refs():
+        for _, value in site.refs:
             self._users[value].add(site.id)
         self._producer |= dict.fromkeys(site.outputs, site.id)
 
@@ -178,13 +178,13 @@ class Draft:
             if site is None or site.plumbing or site.in_place or any(self._users[value] for value in site.outputs):
                 continue
             del self.sites[site.id]
-            for _, value in site.refs():
+            for _, value in site.refs:
                 self._users[value].discard(site.id)
                 self._abandoned.append(value)
 
 
 def _target(site: Site) -> str:
-    return next(site.refs())[1]
+    return site.refs[0][1]
 
 
 def _may_alias(site: Site) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -35,6 +35,11 @@ class Site:
     in_place: bool = False  # it writes to its first operand
     native: Any = None  # the backend's own record of the op; None for a primitive that an edit inserted
     anchor: str | None = None  # for a site that an edit inserted, the uploaded site that it serves
+    refs: tuple[tuple[str, str], ...] = field(init=False)  # (operand, value) for each operand that is a Ref
+
+    def __post_init__(self) -> None:
+        refs = [(name, operand.value) for name, operand in self.operands.items() if isinstance(operand, Ref)]
+        object.__setattr__(self, "refs", tuple(refs))
 
     @property
     def kind(self) -> str:
@@ -51,9 +56,6 @@ class Site:
         if self.source:
             return self.op, self.source.file, self.source.line
         return self.op, re.sub(r"\d+", "", self.module) if self.module else self.id
-
-    def refs(self) -> Iterator[tuple[str, str]]:
-        return ((name, operand.value) for name, operand in self.operands.items() if isinstance(operand, Ref))
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Graph:
     def users(self) -> dict[str, list[Site]]:
         users = defaultdict(list)
         for site in self.sites:
-            for value in {value for _, value in site.refs()}:
+            for value in {value for _, value in site.refs}:
                 users[value].append(site)
         return dict(users)
 
@@ -103,7 +105,7 @@ class Graph:
         owner = {scope: site for site in self.sites for scope in site.bodies}
         last_reader = {value: site for site in self.sites for value in site.outputs}
         for site in self.sites:
-            for _, value in site.refs():
+            for _, value in site.refs:
                 if producer := self.producer.get(value):
                     reader = site
                     while reader.scope != producer.scope:
@@ -149,7 +151,7 @@ class Graph:
         return found
 
     def before(self, site: Site) -> list[Site]:
-        found = map(self.producer.get, self.through_channels((value for _, value in site.refs()), backward=True))
+        found = map(self.producer.get, self.through_channels((value for _, value in site.refs), backward=True))
         return [each for each in found if each and not each.plumbing]
 
     def after(self, site: Site) -> list[Site]:

@@ -85,7 +85,7 @@ class _Widening:
             (user, name)
             for user in draft.users(value)
             if user.id not in self.edit.sites and not (user.returns and value in self.edit.wide_outputs)
-            for name, read in user.refs()
+            for name, read in user.refs
             if read == value and (user.id, name) not in self.wide_slots
         ]
         like = origins.get(narrow) or (next(iter(origins.values()), None) if self.edit.autocast else None)

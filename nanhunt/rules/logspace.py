@@ -96,11 +96,11 @@ class _Logs:
         depth += 1
         if isinstance(expr, Ref) and (site := self.graph.producer.get(expr.value)) and isinstance(site.meaning, Call):
             if site.meaning.op == "move" and len(site.outputs) == 1:
-                name, source = next(site.refs())
+                name, source = site.refs[0]
                 inner = self.stable(Ref(source), depth)
                 return inner and again(site.id, {name: inner})
             if site.meaning.op in ops.TRANSPARENT:
-                return self.stable(Ref(next(site.refs())[1]), depth)
+                return self.stable(Ref(site.refs[0][1]), depth)
         for before, after in _LOG_FORMS:
             for bound in self.terms.match(before, expr, {}):
                 if found := instantiate(after, bound, self.dtype, self.terms):

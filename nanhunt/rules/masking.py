@@ -75,7 +75,7 @@ def _recomputed(scene: Scene, value: Ref, discarded: Expr, tainted: set[str]) ->
         safe = ops.where(discarded.args[0], operand, SAFE) if negated else ops.where(discarded, SAFE, operand)  # type: ignore[attr-defined]
         changed[str(scene.offender)] = safe
     else:
-        for name, source in site.refs():
+        for name, source in site.refs:
             if source in tainted:
                 if (inner := _recomputed(scene, Ref(source), discarded, tainted)) is None:
                     return None

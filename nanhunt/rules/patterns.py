@@ -57,7 +57,7 @@ def covered_by(graph: Graph, edit: Replace) -> list[Site]:
     covered = [graph.by_id[edit.site]]
     for site in covered:
         if len(covered) < MAX_ROOTS:
-            producers = (graph.producer.get(value) for _, value in site.refs() if value not in leaves)
+            producers = (graph.producer.get(value) for _, value in site.refs if value not in leaves)
             covered += [each for each in producers if each and not each.plumbing and each not in covered]
     return covered
 

@@ -114,9 +114,9 @@ class _Patcher:
         """The operands to cast. One wide operand is enough for an elementwise op, since PyTorch promotes the others."""
         statement, is_product = self.source.statement(site), site.kind in ops.PRODUCTS
         narrow = [
-            name for name, value in site.refs() if value not in inside and self.graph.dtypes.get(value) in dtypes.HALVES
+            name for name, value in site.refs if value not in inside and self.graph.dtypes.get(value) in dtypes.HALVES
         ]
-        if not narrow or (not is_product and any(value in inside for _, value in site.refs())):
+        if not narrow or (not is_product and any(value in inside for _, value in site.refs)):
             return []
         node = self.source.node(site, whole_call=True)
         if is_direct(site, node):
@@ -143,7 +143,7 @@ class _Patcher:
         raise Unsure
 
     def _operands(self, site: Site, node: ast.expr) -> dict[Expr, Printed]:
-        nodes = {Ref(value): operand_node(site, node, name) for name, value in site.refs()}
+        nodes = {Ref(value): operand_node(site, node, name) for name, value in site.refs}
         return {ref: original(self.source.statement(site), each) for ref, each in nodes.items() if each is not None}
 
 

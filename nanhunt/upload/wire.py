@@ -22,15 +22,35 @@ def mapped(path: Path) -> Iterator[mmap.mmap]:
 
 def fields(data: Buffer, span: slice) -> Iterator[tuple[int, int | slice]]:
     """Each field's number, with its value if that is a varint, or else the span of its bytes."""
+    return ((number, value) for number, value, _ in _scan(data, span))
+
+
+def split(data: Buffer, span: slice, number: int) -> tuple[bytes, list[slice]]:
+    """The message without one of its fields, and the span of each value that this field had."""
+    rest, values, position = [], [], span.start
+    for each, value, start in _scan(data, span):
+        if each == number and isinstance(value, slice):
+            rest.append(data[position:start])
+            values.append(value)
+            position = value.stop
+    return b"".join([*rest, data[position : span.stop]]), values
+
+
+def header(number: int, length: int) -> bytes:
+    """What precedes a field of so many bytes."""
+    return _encoded(number << 3 | _LENGTH_DELIMITED) + _encoded(length)
+
+
+def _scan(data: Buffer, span: slice) -> Iterator[tuple[int, int | slice, int]]:
     position, end = span.start, span.stop
-    while position < end:
+    while (start := position) < end:
         tag, position = _varint(data, position, end)
         number, wire_type = tag >> 3, tag & 7
         if not 0 < number < 1 << 29:
             raise Malformed
         if wire_type == _VARINT:
             value, position = _varint(data, position, end)
-            yield number, value
+            yield number, value, start
             continue
         if wire_type == _LENGTH_DELIMITED:
             length, position = _varint(data, position, end)
@@ -41,11 +61,13 @@ def fields(data: Buffer, span: slice) -> Iterator[tuple[int, int | slice]]:
         if position + length > end:
             raise Malformed
         if wire_type == _LENGTH_DELIMITED:
-            yield number, slice(position, position + length)
+            yield number, slice(position, position + length), start
         position += length
 
 
 def _varint(data: Buffer, position: int, end: int) -> tuple[int, int]:
+    if position < end and (byte := data[position]) < 0x80:  # as most are
+        return byte, position + 1
     value = shift = 0
     while position < end and shift < 70:
         byte = data[position]
@@ -55,3 +77,7 @@ def _varint(data: Buffer, position: int, end: int) -> tuple[int, int]:
             return value, position
         shift += 7
     raise Malformed
+
+
+def _encoded(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _encoded(value >> 7)

@@ -49,8 +49,8 @@ def test_the_first_kernel_that_differs_is_named(tmp_path, monkeypatch, net, form
 
 def test_a_second_onnx_provider_is_given_the_same_operands(tmp_path, monkeypatch, net):
     class Broken(onnx_backend.Kernels):
-        def __init__(self, model, provider):
-            super().__init__(model, "CPUExecutionProvider")
+        def __init__(self, model, provider, *weights):
+            super().__init__(model, "CPUExecutionProvider", *weights)
             self.is_second = provider == "OtherExecutionProvider"
 
         def run(self, node, *args, **kwargs):

@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -16,9 +17,11 @@ from hypothesis.extra import numpy as arrays
 from nanhunt.analysis import closeup
 from nanhunt.analysis.lab import Lab, Setup
 from nanhunt.backends import open_model
+from nanhunt.backends.onnx import convolutions
 from nanhunt.backends.onnx.shortcuts import as_view
 from nanhunt.batch.model import Batch
-from nanhunt.graph.edits import SetTensor
+from nanhunt.graph.edits import SetOperand, SetTensor
+from nanhunt.graph.expr import Const
 from nanhunt.options import Options
 from nanhunt.trace import Probe
 from tests.engine.models import diagnose_onnx
@@ -39,7 +42,7 @@ def test_a_view_is_given_only_where_onnx_runtime_would_give_the_same(shape):
     text = f"{HEADER} (float[3, 4] x, int64[K] shape) => (float[] y) {{ y = Reshape(x, shape) }}"
     session = onnxruntime.InferenceSession(onnx.parser.parse_model(text).SerializeToString())
     x, shape = np.arange(12, dtype=np.float32).reshape(3, 4), np.array(shape, np.int64)
-    if (view := as_view("Reshape", [x, shape])) is not None:
+    if (view := as_view([x, shape])) is not None:
         assert np.array_equal(view, session.run(None, {"x": x, "shape": shape})[0])
     else:
         assert (shape < 1).any() or shape.prod() != 12
@@ -61,6 +64,47 @@ def test_extremes_that_were_not_read_are_those_of_the_values(moving, x):
     np.testing.assert_array_equal([(each.reading.low, each.reading.high) for each in trace.results], wanted)
 
 
+@pytest.fixture(scope="module")
+def with_a_number(tmp_path_factory):
+    text = f"""{HEADER} (float[N] x, float[1] k) => (float[N] a, float[N] b, float[N] c, float[N] d, float[N] e)
+    <float[1] huge = {{1e30}}> {{ a = Add(x, k) b = Sub(x, k) c = Sub(k, x) d = Mul(k, x) e = Mul(huge, x) }}"""
+    return set_up(tmp_path_factory.mktemp("number"), text)
+
+
+@given(arrays.arrays(np.float32, 4), arrays.arrays(np.float32, 1), st.sampled_from([None, "float32"]))
+def test_extremes_of_arithmetic_with_one_number_are_those_of_the_values(with_a_number, x, k, widen):
+    trace = with_a_number.but(batch=Batch({"x": np.tile(x, 2000), "k": k})).run(Probe(widen=widen))
+    wanted = [(each.min(), each.max()) for each in trace.outputs]
+    assert len(wanted) == 5
+    np.testing.assert_array_equal([(each.reading.low, each.reading.high) for each in trace.results], wanted)
+
+
+def test_a_number_that_a_fix_puts_in_is_computed_with(with_a_number):
+    start = with_a_number.but(batch=Batch({"x": np.ones(8000, np.float32), "k": np.zeros(1, np.float32)}))
+    add = start.graph.producer["a"]
+    trace = start.edited([SetOperand(add.id, add.refs[1][0], Const(2.0))]).trace
+    assert trace.clean and trace.results[0].reading.high == 3
+
+
+@pytest.mark.parametrize("limit", [0, 1, 2])
+def test_a_large_convolution_follows_an_edit_of_its_filters(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(convolutions, "MAX_SESSIONS", limit)
+    rng = np.random.default_rng(0)
+    filters = {name: rng.normal(size=(16, 16, 1, 2)).astype(np.float32) for name in "vw"}
+    weights = ", ".join(
+        f"float[16, 16, 1, 2] {name} = {{{', '.join(map(str, each.flat))}}}" for name, each in filters.items()
+    )
+    text = f"{HEADER} (float[1, 16, 64, 64] x) => (float[] y) <{weights}> {{ h = Conv(x, v) y = Conv(h, w) }}"
+    x = rng.normal(size=(1, 16, 64, 64)).astype(np.float32)
+    start = set_up(tmp_path, text, x=x)
+    with patch.object(convolutions, "session_with_weights", wraps=convolutions.session_with_weights) as made:
+        first, again = start.trace.outputs[0], start.but().trace.outputs[0]
+        doubled = start.edited([SetTensor("w", 2 * filters["w"])]).trace.outputs[0]
+    [wanted] = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x})
+    assert made.call_count == limit and np.array_equal(first, again)
+    assert np.allclose(first, wanted, atol=1e-3) and np.allclose(doubled, 2 * wanted, atol=1e-3)
+
+
 def test_a_transposed_weight_follows_an_edit_of_it_and_a_wide_run(tmp_path):
     start = set_up(tmp_path, TIED, ids=np.array([2]))
     table = start.backend.tensor("table")
@@ -73,10 +117,10 @@ def test_a_transposed_weight_follows_an_edit_of_it_and_a_wide_run(tmp_path):
 def test_a_diagnosis_hands_back_its_memory_and_leaves_the_collector_as_it_was(tmp_path):
     text = f"""{HEADER} (float[1] x) => (float y) <int64[1] size = {{100000000}}>
     {{ large = Expand(x, size) y = ReduceMax<keepdims = 0>(large) }}"""
-    before = psutil.Process().memory_info().rss
+    before, thresholds = psutil.Process().memory_info().rss, gc.get_threshold()
     assert diagnose_onnx(tmp_path, text, {"x": np.ones(1, np.float32)}).verdict == "healthy"
     assert psutil.Process().memory_info().rss - before < 200e6
-    assert gc.isenabled()
+    assert gc.isenabled() and gc.get_threshold() == thresholds
 
 
 def test_a_program_that_shares_an_arena_of_its_own_can_diagnose(tmp_path):

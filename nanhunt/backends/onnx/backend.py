@@ -19,14 +19,14 @@ from nanhunt.backends.onnx.reader import read_graph
 from nanhunt.backends.onnx.schemas import opset_of, type_name
 from nanhunt.backends.onnx.sessions import CPU, Provider, release_memory, whole_session
 from nanhunt.backends.onnx.stepper import Stepper
-from nanhunt.backends.onnx.values import conclude, hold
+from nanhunt.backends.onnx.values import Held, conclude, hold
 from nanhunt.backends.onnx.writer import write_model
 from nanhunt.batch.model import Array, Batch, InputSpec, Signature
 from nanhunt.errors import BadInput
 from nanhunt.graph.edits import EditError, Widen
 from nanhunt.graph.model import Graph, Site
 from nanhunt.options import Options
-from nanhunt.trace import Probe, Raised, Reading, Trace
+from nanhunt.trace import Probe, Raised, Trace
 
 MAX_FOLDED_BYTES = 256 << 20
 _CUDA = "CUDAExecutionProvider"
@@ -70,12 +70,12 @@ class OnnxBackend(Backend):
                 "Runtime's converter, constants beyond its range became the nearest value that is finite and not 0."
             ]
         self.weight_bytes = sum(array.nbytes for array in self.weights.values())
-        self.weight_readings: dict[str, Reading] = {}
+        self.measured_weights: dict[str, Held] = {}
         self._transposed: dict[str, Array] = {}
         self.graph = read_graph(self.proto, self.weights)
         self.signature = Signature(tuple(_input_spec(each) for each in self.proto.graph.input))
         self.output_names = [each.name for each in self.proto.graph.output]
-        self.kernels = Kernels(self.proto, self.provider)
+        self.kernels = Kernels(self.proto, self.provider, self.weights.values())
         self._whole_session: ort.InferenceSession | None = None  # of a repair that was loaded again
         self._uploaded_operations: dict[str, list[Operation]] = {}
         self._lowered_operations: WeakKeyDictionary[Graph, dict[str, list[Operation]]] = WeakKeyDictionary()
@@ -132,6 +132,7 @@ class OnnxBackend(Backend):
 
     def close(self) -> None:
         self._transposed.clear()
+        self.kernels.close()
         release_memory()
 
     def handover(self, graph: Graph, widening: Widen) -> dict[str, str]:

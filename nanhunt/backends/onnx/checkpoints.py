@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from nanhunt.backends.onnx.values import Held, Values, arrays_in
+from nanhunt.backends.onnx.values import Held, Values
 from nanhunt.graph import vocabulary as ops
 from nanhunt.graph.model import Graph
 from nanhunt.trace import Event
@@ -60,9 +60,11 @@ class Keeper:
     def after_step(
         self, step: int, made: Iterable[Held], freed: Iterable[Held], values: Values, events: list[Event]
     ) -> None:
-        self._live += _size(made)
+        for each in made:
+            self._live += each.size
         self._budget = max(self._budget, self._live)
-        self._live -= _size(freed)
+        for each in freed:
+            self._live -= each.size
         stretch = self._stretch(step + 1)
         if self._live < (self._kept[stretch].size if stretch in self._kept else self._budget / 2):
             self._kept[stretch] = Checkpoint(self._graph, step + 1, dict(values), list(events), self._live)
@@ -72,7 +74,3 @@ class Keeper:
     def _stretch(self, step: int) -> int:
         """The point after the last product is one by itself. What follows, such as a loss, is where most edits go."""
         return -1 if step == self._tail else step // self._length
-
-
-def _size(values: Iterable[Held]) -> int:
-    return sum(array.nbytes for each in values for array in arrays_in(each.value))

@@ -10,25 +10,28 @@ from nanhunt.trace import Reading
 
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 _SIGN = 0x8000
-_CHUNK = 1 << 16  # stays in the cache between the two reductions
+_CHUNK = 1 << 17  # stays in the cache between the two reductions
+_least, _greatest = np.minimum.reduce, np.maximum.reduce  # `min` and `max` take a detour through Python
 
 
 def measure(array: Array, count_below: float | None = None) -> Reading:
-    reading = Reading(dtypes.name_of(array.dtype), array.shape)
-    if reading.dtype in dtypes.FLOATS and array.size:
-        reading.low, reading.high = _of_halves(array) if reading.dtype in _INFINITY_BITS else _of_floats(array)
-        if count_below:
-            reading.tiny = int(np.count_nonzero((np.abs(array) < count_below) & (array != 0)))
+    dtype = dtypes.name_of(array.dtype)
+    if dtype not in dtypes.FLOATS or not array.size:
+        return Reading(dtype, array.shape)
+    low, high = _of_halves(array) if dtype in _INFINITY_BITS else _of_floats(array)
+    reading = Reading(dtype, array.shape, low, high)
+    if count_below:
+        reading.tiny = int(np.count_nonzero((np.abs(array) < count_below) & (array != 0)))
     return reading
 
 
 def _of_floats(array: Array) -> tuple[float, float]:
+    if array.size <= _CHUNK:
+        return float(_least(array, None)), float(_greatest(array, None))
     flat = array.reshape(-1)
-    if flat.size <= 8 * _CHUNK:
-        return float(flat.min()), float(flat.max())
-    chunks = (flat[start : start + 4 * _CHUNK] for start in range(0, flat.size, 4 * _CHUNK))
-    bounds = np.array([(chunk.min(), chunk.max()) for chunk in chunks])
-    return float(bounds.min()), float(bounds.max())
+    chunks = [flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK)]
+    lows, highs = zip(*[(float(_least(each)), float(_greatest(each))) for each in chunks], strict=True)
+    return (math.nan, math.nan) if any(map(math.isnan, lows)) else (min(lows), max(highs))
 
 
 def _of_halves(array: Array) -> tuple[float, float]:

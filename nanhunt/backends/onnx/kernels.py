@@ -6,7 +6,7 @@ one node rounds its result as a GPU would.
 
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -16,14 +16,21 @@ import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 from nanhunt import dtypes
+from nanhunt.backends.onnx.convolutions import Convolutions
 from nanhunt.backends.onnx.schemas import TYPE_ATTRIBUTES, type_code, type_name
-from nanhunt.backends.onnx.sessions import Provider, node_session
+from nanhunt.backends.onnx.sessions import CPU, Provider, node_session
 from nanhunt.backends.onnx.shortcuts import as_view
+from nanhunt.batch.model import Array
 
 MAX_THREADS = 8  # each session has its own pool
 _FLOAT = onnx.TensorProto.FLOAT
 _type_code = cache(helper.np_dtype_to_tensor_dtype)
-_SMALL = 1 << 15  # elements, below which threads cost more than they give
+# Elements in an operand, below which waking threads costs more than they give.
+_SMALL, _SMALL_IF_CHEAP = 1 << 15, 1 << 20
+_CHEAP = frozenset({
+    *("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Neg", "Relu", "Tanh", "Sigmoid", "Softmax", "ReduceMean"),
+    *("Transpose", "Where", "Cast", "Concat", "Split", "Slice", "Expand"),
+})  # fmt: skip
 
 
 class NoKernel(Exception):
@@ -43,6 +50,7 @@ class Operation:
         is_constant = self.op == "Constant" and proto.attribute[0].name == "value"
         self.constant = numpy_helper.to_array(proto.attribute[0].t) if is_constant else None
         attributes = tuple(each.SerializeToString() for each in proto.attribute)
+        self.small = _SMALL_IF_CHEAP if self.op in _CHEAP else _SMALL
         self.form = self.op, proto.domain, attributes, tuple(map(bool, self.outputs))
 
     def retyped(self, old: set[str], new: str) -> "Operation":
@@ -62,12 +70,16 @@ class Operation:
 class Kernels:
     """Nodes that differ only in their names share a session."""
 
-    def __init__(self, model: onnx.ModelProto, provider: Provider) -> None:
+    def __init__(self, model: onnx.ModelProto, provider: Provider, weights: Iterable[Array] = ()) -> None:
         self.provider = provider
         self._empty = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
         self._sessions: dict[Any, ort.InferenceSession | NoKernel] = {}
         self._random_sessions: dict[Any, ort.InferenceSession | NoKernel] = {}
         self._threads = min(os.cpu_count() or 1, MAX_THREADS)
+        self._convolutions = Convolutions(weights if provider == CPU else (), self._threads)
+
+    def close(self) -> None:
+        self._convolutions = Convolutions((), self._threads)
 
     def forget_random_state(self) -> None:
         self._random_sessions.clear()
@@ -76,7 +88,7 @@ class Kernels:
         """With `lenient`, a float64 node that has no kernel runs in float32. A narrower one always may."""
         if node.constant is not None:
             return [node.constant]
-        if (view := as_view(node.op, inputs)) is not None:
+        if node.op == "Reshape" and (view := as_view(inputs)) is not None:
             return [view]
         types = {dtypes.name_of(each.dtype) for each in inputs if isinstance(each, np.ndarray)} | node.named_types
         if node.draws_floats and (others := types - {"float32"}):  # one seed, one draw in every type
@@ -107,18 +119,26 @@ class Kernels:
                 packed = True
             elif each is not None:
                 feeds[f"in{index}"] = each
-            large |= getattr(each, "size", 0) > _SMALL
+            large |= getattr(each, "size", 0) > node.small
+        if node.op == "Conv" and large and inputs[1].shape[-1] > 1:  # a pointwise one is a plain product
+            filters = {name: each for name, each in feeds.items() if name != "in0"}
+            if own := self._convolutions.session(node.form, filters, lambda: self._model(node.proto, inputs, None)):
+                return list(own.run(None, {"in0": inputs[0]}))
         sessions = self._random_sessions if node.is_random else self._sessions
         key = node.form, tuple(map(_type_key, inputs)), large, node.proto.name if packed or node.is_random else None
         if (session := sessions.get(key)) is None:
-            threads = self._threads if large else 1
-            session = sessions[key] = self._session(node.proto, inputs, seed if node.is_random else None, threads)
+            model = self._model(node.proto, inputs, seed if node.is_random else None)
+            try:
+                session = node_session(model, self.provider, self._threads if large else 1)
+            except Exception as error:  # ONNX Runtime's errors share no base class
+                session = NoKernel(str(error))
+            sessions[key] = session
         if isinstance(session, NoKernel):
             raise NoKernel(*session.args)  # anew, since a traceback would keep these operands alive
         results = iter(session.run(None, feeds))
         return [next(results) if name else None for name in node.outputs]
 
-    def _session(self, node: onnx.NodeProto, inputs: Sequence[Any], seed: int | None, threads: int) -> Any:
+    def _model(self, node: onnx.NodeProto, inputs: Sequence[Any], seed: int | None) -> onnx.ModelProto:
         model = onnx.ModelProto()
         model.CopyFrom(self._empty)
         graph = model.graph
@@ -137,10 +157,7 @@ class Kernels:
                 graph.input.append(helper.make_tensor_value_info(name, _type_key(value), None))
         for name in filter(None, only.output):
             graph.output.add(name=name)
-        try:
-            return node_session(model, self.provider, threads)
-        except Exception as error:  # ONNX Runtime's errors share no base class
-            return NoKernel(str(error))
+        return model
 
 
 def _is_packed(value: Any) -> bool:

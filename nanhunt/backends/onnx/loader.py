@@ -10,10 +10,13 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
+from nanhunt.backends.onnx import inline
 from nanhunt.batch.model import Array
 from nanhunt.errors import BadInput
+from nanhunt.upload.wire import Malformed
 
 MAX_DEPTH = 64  # of functions that call functions
+_AGAIN = "Export or copy it again."
 _CONSTANT_TYPES = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
 
 
@@ -27,12 +30,10 @@ class Loaded:
 
 def load(path: Path) -> Loaded:
     try:
-        source = onnx.load(path, format="protobuf", load_external_data=False)
-    except DecodeError as error:
-        raise BadInput(
-            f"{path.name} is damaged or truncated: it does not parse as ONNX.", "Export or copy it again."
-        ) from error
-    return _Flattener(source, path.parent).loaded
+        source, arrays = inline.read(path)
+    except (DecodeError, Malformed) as error:
+        raise BadInput(f"{path.name} is damaged or truncated: it does not parse as ONNX.", _AGAIN) from error
+    return _Flattener(source, arrays, path.parent).loaded
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.AttributeProto]:
@@ -40,7 +41,7 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.AttributeProto]:
 
 
 class _Flattener:
-    def __init__(self, source: onnx.ModelProto, folder: Path) -> None:
+    def __init__(self, source: onnx.ModelProto, arrays: Mapping[int, Array], folder: Path) -> None:
         self.folder = folder
         self.functions = {(each.domain, each.name, each.overload): each for each in source.functions}
         self.value_names: set[str] = set()
@@ -56,7 +57,7 @@ class _Flattener:
             metadata_props=source.metadata_props,
         )
         self.loaded = Loaded(proto)
-        self._graph(source.graph, proto.graph, {}, "", {}, depth=0)
+        self._graph(source.graph, proto.graph, {}, "", {}, depth=0, arrays=arrays)
 
     def _graph(
         self,
@@ -66,12 +67,13 @@ class _Flattener:
         prefix: str,
         attributes: Mapping[str, onnx.AttributeProto],
         depth: int,
+        arrays: Mapping[int, Array],
     ) -> None:
         names = dict(outer)
         target.name = source.name
-        for tensor in source.initializer:
+        for index, tensor in enumerate(source.initializer):
             names[tensor.name] = _unique(prefix + tensor.name, self.value_names)
-            self.loaded.weights[names[tensor.name]] = self._array(tensor)
+            self.loaded.weights[names[tensor.name]] = arrays[index] if index in arrays else self._array(tensor)
         for sparse in source.sparse_initializer:
             names[sparse.values.name] = _unique(prefix + sparse.values.name, self.value_names)
             self.loaded.weights[names[sparse.values.name]] = self._dense(sparse)
@@ -117,7 +119,7 @@ class _Flattener:
                 added = copy.attribute.add()
                 if attribute.type == onnx.AttributeProto.GRAPH:
                     added.type = attribute.type
-                    self._graph(attribute.g, added.g, names, prefix, outer, depth)
+                    self._graph(attribute.g, added.g, names, prefix, outer, depth, {})
                 else:
                     added.CopyFrom(attribute)
                 added.name = key
@@ -150,11 +152,16 @@ class _Flattener:
 
     def _array(self, tensor: onnx.TensorProto) -> Array:
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
-            return numpy_helper.to_array(tensor)
+            try:
+                return numpy_helper.to_array(tensor)
+            except (KeyError, TypeError, ValueError) as error:
+                raise BadInput(
+                    f"The model is damaged: the bytes of {tensor.name!r:.80} do not fit its type and shape.", _AGAIN
+                ) from error
         self.loaded.external = True
         place = {entry.key: entry.value for entry in tensor.external_data}  # opening the upload checked these
         dtype, count = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type)), math.prod(tensor.dims)
-        if dtype.kind not in "fiub" or dtype.name not in np.sctypeDict or not count:
+        if not inline.is_plain(dtype) or not count:
             return numpy_helper.to_array(tensor, str(self.folder))
         # Mapped, so that a large model costs no memory of its own.
         mapped = np.memmap(self.folder / place["location"], dtype, "r", int(place.get("offset", 0)), (count,))

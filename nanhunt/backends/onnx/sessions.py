@@ -1,5 +1,6 @@
 """ONNX Runtime sessions, set up to be many and short-lived."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -8,6 +9,8 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from onnx import helper
+
+from nanhunt.batch.model import Array
 
 CPU = "CPUExecutionProvider"
 Provider = str | tuple[str, dict[str, Any]]
@@ -23,6 +26,22 @@ def node_session(model: onnx.ModelProto, provider: Provider, threads: int) -> or
     options.intra_op_num_threads = threads
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return _session(model.SerializeToString(), options, provider)
+
+
+def session_with_weights(model: onnx.ModelProto, weights: Mapping[str, Array], threads: int) -> ort.InferenceSession:
+    """An optimised session on the CPU, in which these float32 inputs are constants. They bypass protobuf."""
+    graph, options = model.graph, _options()
+    inputs = [each for each in graph.input if each.name not in weights]
+    graph.ClearField("input")
+    graph.input.extend(inputs)
+    for name, array in weights.items():
+        tensor = graph.initializer.add(name=name, dims=array.shape, data_type=onnx.TensorProto.FLOAT)
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value="memory")
+    values = [ort.OrtValue.ortvalue_from_numpy(each) for each in weights.values()]
+    options.add_external_initializers(list(weights), values)
+    options.intra_op_num_threads = threads
+    return _session(model.SerializeToString(), options, CPU)
 
 
 def release_memory() -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,6 @@ from nanhunt.backends.failures import raise_if_out_of_memory, short_message
 from nanhunt.backends.garbage import collector_paused
 from nanhunt.backends.onnx.checkpoints import Keeper, still_valid
 from nanhunt.backends.onnx.control import run_control
-from nanhunt.backends.onnx.extremes import measure
 from nanhunt.backends.onnx.kernels import Kernels, NoKernel, Operation
 from nanhunt.backends.onnx.shortcuts import REARRANGES, implied_extremes
 from nanhunt.backends.onnx.values import Held, Values, arrays_in, conclude, hold
@@ -42,10 +41,10 @@ class Stepper:
         self.backend, self.graph, self.probe, self.seed, self.second = backend, graph, probe, seed, second
         self.trace = Trace([], [])
         self.current: Event | None = None
-        self.turns = Counter[str]()
+        self.turns: dict[str, int] = {}
         self.wide = dtypes.WIDER[probe.widen] if probe.widen else None
         self.narrow = {name for name in dtypes.FLOATS if self.wide and dtypes.is_narrower(name, self.wide)}
-        self.weight_readings: dict[str, Reading] = {}
+        self.measured_weights: dict[str, Held] = {}
 
     def run(self, batch: Batch) -> Trace:
         trace = self.trace
@@ -71,8 +70,8 @@ class Stepper:
         if valid:
             first, values, trace.events = valid[-1].step, dict(valid[-1].values), list(valid[-1].events)
         else:
-            first, values = 0, {name: self._input(name, batch) for name in self.graph.parameters[""]}
-            self._learn_types(values)
+            first, values, names = 0, {}, self.graph.parameters[""]
+            self._bind(names, [self._input(name, batch) for name in names], values)
         keeper = None if changes_every_site or probed else Keeper(self.graph, valid)
         *steps, (end, _) = self.graph.schedule[""]
         for step, (site, frees) in enumerate(steps[first:], first):
@@ -82,63 +81,68 @@ class Stepper:
                 keeper.after_step(step, made, freed, values, trace.events)
             del made, freed
         trace.checkpoints = keeper.checkpoints if keeper else ()
-        return [self._read(value, values) for _, value in end.refs()]
+        return self._returned(end, values)
 
     def _body(self, outer: Values, scope: str, arguments: Sequence[Held]) -> list[Held]:
-        own = dict(zip(self.graph.parameters[scope], arguments, strict=True))
-        self._learn_types(own)
+        own: dict[str, Held] = {}
+        self._bind(self.graph.parameters[scope], arguments, own)
         values = ChainMap(own, outer)
         *steps, (end, _) = self.graph.schedule[scope]
         for site, frees in steps:
             self._step(site, values)
             for value in frees:
                 del own[value]
-        return [self._read(value, values) for _, value in end.refs()]
+        return self._returned(end, values)
 
     def _step(self, site: Site, values: Values) -> list[Held]:
-        # In a wide run, an embedding need not be widened before a few rows are taken from it.
-        operands = {name: self._read(value, values, site.op in _MOVES) for name, value in site.refs()}
+        operands = {}
+        for name, value in site.refs:
+            # In a wide run, an embedding need not be widened before a few rows are taken from it.
+            operands[name] = values.get(value) or self._weight(value, site.op in _MOVES)
         if site.bodies:
             results = run_control(self.graph, site, operands, partial(self._body, values))
         elif site.plumbing:
             results = [hold(each) for each in self._execute(site, operands, self.backend.kernels)]
         else:
             results = self._compute(site, operands)
-        self._learn_types(made := dict(zip(site.outputs, results, strict=True)))
-        values.update(made)
+        self._bind(site.outputs, results, values)
         return results
 
-    def _learn_types(self, values: Values) -> None:
-        if not self.wide:
-            self.graph.dtypes.update({name: each.reading.dtype for name, each in values.items() if each.reading.dtype})
+    def _bind(self, names: Sequence[str], results: Sequence[Held], values: Values) -> None:
+        for name, held in zip(names, results, strict=True):
+            values[name] = held
+            if held.reading.dtype and not self.wide:
+                self.graph.dtypes[name] = held.reading.dtype
+
+    def _returned(self, end: Site, values: Values) -> list[Held]:
+        return [values.get(value) or self._weight(value) for _, value in end.refs]
 
     def _input(self, name: str, batch: Batch) -> Held:
         held = hold(self._widened(batch.inputs[name]), self.probe.count_below)
         held.reading.origin = Origin("input", name)
         return held
 
-    def _read(self, name: str, values: Values, as_stored: bool = False) -> Held:
-        if name in values:
-            return values[name]
+    def _weight(self, name: str, as_stored: bool = False) -> Held:
         backend = self.backend
         array = self.graph.tensors.get(name, (backend.loaded.weights if self.wide else backend.weights)[name])
         as_saved = array is backend.weights[name] and not self.probe.count_below
-        readings = backend.weight_readings if as_saved else self.weight_readings
-        if name not in readings:
-            readings[name] = measure(array, self.probe.count_below)
-            readings[name].origin = Origin(
-                "constant" if array.size == 1 and name in backend.loaded.from_nodes else "buffer", name
-            )
-        return Held(array if as_stored else self._widened(array), readings[name])
+        known = backend.measured_weights if as_saved else self.measured_weights
+        if (held := known.get(name)) is None:
+            held = known[name] = hold(array, self.probe.count_below)
+            is_constant = array.size == 1 and name in backend.loaded.from_nodes
+            held.reading.origin = Origin("constant" if is_constant else "buffer", name)
+        return Held(self._widened(array), held.reading) if self.wide and not as_stored else held
 
     def _widened(self, array: Array) -> Array:
         return array.astype(self.wide) if self.wide and dtypes.name_of(array.dtype) in self.narrow else array
 
     def _compute(self, site: Site, operands: dict[str, Held]) -> list[Held]:
-        readings = {name: each.reading for name, each in operands.items()} | _infinite_attributes(site)
-        self.current = event = Event(len(self.trace.events), site, self.turns[site.id], "forward", readings)
+        readings = {name: each.reading for name, each in operands.items()}
+        if len(readings) < len(site.operands):
+            readings |= _infinite_attributes(site)
+        turn = self.turns[site.id] = self.turns.get(site.id, -1) + 1
+        self.current = event = Event(len(self.trace.events), site, turn, "forward", readings, [])
         self.trace.events.append(event)
-        self.turns[site.id] += 1
         kept = None
         if self.probe.keep and event.moment in self.probe.keep:
             literals = {name: each.value for name, each in site.operands.items() if isinstance(each, Const)}
@@ -172,7 +176,7 @@ class Stepper:
             folded = self.backend.transposed_weight(site, next(iter(operands.values())).value)
             if folded is not None:
                 return [self._widened(folded)]
-        values = {value: operands[name].value for name, value in site.refs()}
+        values = {value: operands[name].value for name, value in site.refs}
         for node in self.backend.operations(self.graph, site):
             if self.wide and not node.draws_floats:
                 node = node.retyped(self.narrow, self.wide)

@@ -1,7 +1,7 @@
 """A value of a running graph, with its reading."""
 
 from collections.abc import MutableMapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +10,12 @@ from nanhunt.batch.model import Array
 from nanhunt.trace import Reading, Result, Trace
 
 
-class Held(NamedTuple):
-    value: Any  # an array, a list of them, or None
-    reading: Reading
+class Held:
+    __slots__ = ("reading", "size", "value")
+
+    def __init__(self, value: Any, reading: Reading) -> None:
+        self.value, self.reading = value, reading  # an array, a list of them, or None
+        self.size = value.nbytes if isinstance(value, np.ndarray) else sum(each.nbytes for each in arrays_in(value))
 
 
 Values = MutableMapping[str, Held]

@@ -8,14 +8,14 @@ import onnx
 from onnx import numpy_helper
 
 from nanhunt import dtypes
+from nanhunt.backends.onnx import inline
 from nanhunt.backends.onnx.loader import subgraphs
 from nanhunt.backends.onnx.lowering import nodes_for
 from nanhunt.backends.onnx.schemas import opset_of, type_code
 from nanhunt.batch.model import Array
 from nanhunt.graph.model import Graph
 
-MAX_INLINE_BYTES = 1 << 30  # protobuf cannot hold 2 GB, and making it needs copies
-_SMALL_BYTES = 1024  # stays inside the model: shape inference reads such tensors
+MAX_INLINE_BYTES = 1 << 30  # protobuf cannot hold 2 GB, and most readers copy what it holds
 _PAGE = 4096
 
 
@@ -39,26 +39,29 @@ def write_model(
     }
     data = path.with_name(f"{path.name}.data")
     external = external or sum(array.nbytes for array in used.values()) > MAX_INLINE_BYTES
-    apart = {
+    large = {
         name: array
         for name, array in used.items()
-        if external and array.nbytes > _SMALL_BYTES and array.dtype.kind in "fiub" and array.dtype.isbuiltin == 1
+        if array.nbytes > inline.SMALL_BYTES
+        and inline.is_plain(array.dtype)
+        and (external or name not in constant_nodes)
     }
+    apart = large if external else {}
     if apart:
         _write_apart(model.graph, apart, data)
     nodes = []
     for name, array in used.items():
-        if name in constant_nodes and name not in apart:
+        if name in constant_nodes and name not in large:
             nodes.append(
                 onnx.helper.make_node(
                     "Constant", [], [name], constant_nodes[name], value=numpy_helper.from_array(array)
                 )
             )
-        elif name not in apart:
+        elif name not in large:
             model.graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name))  # `append` would parse it
     for node in reversed(nodes):
         model.graph.node.insert(0, node)
-    path.write_bytes(model.SerializeToString())
+    inline.write(model, {} if apart else large, path)
     return [path, data] if apart else [path]
 
 
@@ -72,7 +75,7 @@ def _fill(proto: onnx.GraphProto, graph: Graph, scope: str, opset: int) -> None:
     for given in proto.input if scope else ():
         _retype(given, graph.dtypes.get(given.name))
     local = {name for node in proto.node for name in node.output} | {each.name for each in proto.input}
-    for index, (output, (_, value)) in enumerate(zip(proto.output, end.refs(), strict=True)):
+    for index, (output, (_, value)) in enumerate(zip(proto.output, end.refs, strict=True)):
         output.name = value
         _retype(output, graph.dtypes.get(value) if scope else None)
         if scope and value not in local:  # a body may not return an outer value directly

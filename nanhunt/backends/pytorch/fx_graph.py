@@ -58,7 +58,7 @@ def read_graph(module: fx.GraphModule, scalars: Mapping[str, float] | None = Non
     parameters: dict[str, tuple[str, ...]] = {}
     sites = tuple(_sites(module, "", parameters))
     returned = next(site for site in sites if site.returns)
-    first = next((name for name, _ in returned.refs()), None)
+    first = next((name for name, _ in returned.refs), None)
     return Graph(sites, dict(scalars or {}), parameters, (returned.id, first) if first else None)
 
 

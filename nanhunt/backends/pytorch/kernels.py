@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 from nanhunt import dtypes
 from nanhunt.backends.pytorch.arrays import dtype_name, to_array, torch_dtype
@@ -22,7 +23,7 @@ _NOT_UNIQUE = ("empty", "svd", "eig", "qr", "lu", "lstsq", "resize", "set_")
 
 
 def _convert(values: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    return tree_map(lambda value: change(value) if isinstance(value, torch.Tensor) else value, values)
+    return map_aggregate(values, lambda value: change(value) if isinstance(value, torch.Tensor) else value)
 
 
 def _name(op: Op) -> str:
@@ -81,10 +82,11 @@ class Shadow(KernelMode):
         if func.is_view:
             return func(*args, **kwargs)
         if func._schema.is_mutable:
-            return func(args[0], *tree_map(self._widen, args[1:]), **kwargs)
+            return func(args[0], *map_aggregate(args[1:], self._widen), **kwargs)
         if _name(func) in ("_softmax", "_log_softmax"):
             args = (*args[:2], False)  # half_to_float
-        return tree_map(self._widen, func(*tree_map(self._widen, args), **tree_map(self._widen, kwargs)))
+        args, kwargs = map_aggregate((args, kwargs), self._widen)
+        return map_aggregate(func(*args, **kwargs), self._widen)
 
     def _widen(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):

@@ -5,25 +5,52 @@ import torch
 from nanhunt.backends.pytorch.arrays import dtype_name
 from nanhunt.trace import Reading
 
-_MEASURABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_MEASURABLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+_SLOTS = 64
+
+
+class _Sheet:
+    """The extremes of tensors of one type on one device, in order.
+
+    They are written to slots that are used again. Two tiny tensors kept for each op would lie between the large ones
+    in the heap, and keep it from reusing their memory.
+    """
+
+    def __init__(self, like: torch.Tensor) -> None:
+        self.readings: list[Reading] = []
+        self._page = like.new_empty(2 * _SLOTS)
+        cells = self._page.unbind()
+        self._slots = list(zip(cells[::2], cells[1::2], strict=True))
+        self._full_pages: list[torch.Tensor] = []
+
+    def add(self, reading: Reading, values: torch.Tensor) -> None:
+        slot = len(self.readings) % _SLOTS
+        torch.aminmax(values, out=self._slots[slot])  # one pass, and it keeps NaN
+        self.readings.append(reading)
+        if slot == _SLOTS - 1:
+            self._full_pages.append(self._page.clone())
+
+    def numbers(self) -> torch.Tensor:
+        return torch.cat([*self._full_pages, self._page])[: 2 * len(self.readings)]
 
 
 class Meter:
     def __init__(self, count_below: float | None = None) -> None:
         self._count_below = count_below
-        self._pending: list[tuple[Reading, tuple[torch.Tensor, ...]]] = []
+        self._sheets: dict[tuple[torch.device, torch.dtype], _Sheet] = {}
+        self._counts: dict[Reading, torch.Tensor] = {}
         self._copies: list[tuple[Reading, Reading]] = []
 
     def measure(self, tensor: torch.Tensor) -> Reading:
         """The reading has its numbers after the next `flush`."""
         reading = describe(tensor)
         with torch._C._DisableTorchDispatch():
-            values = _plain_values(tensor.detach() if tensor.requires_grad else tensor)
+            values = _plain_values(tensor.detach())
             if values.dtype in _MEASURABLE and values.numel():
-                numbers: tuple[torch.Tensor, ...] = torch.aminmax(values)  # one pass, and it keeps NaN
+                key = values.device, values.dtype
+                (self._sheets.get(key) or self._sheets.setdefault(key, _Sheet(values))).add(reading, values)
                 if self._count_below:
-                    numbers += (((values.abs() < self._count_below) & (values != 0)).sum(),)
-                self._pending.append((reading, numbers))
+                    self._counts[reading] = ((values.abs() < self._count_below) & (values != 0)).sum()
         return reading
 
     def same_as(self, tensor: torch.Tensor, known: Reading) -> Reading:
@@ -33,15 +60,17 @@ class Meter:
         return reading
 
     def flush(self) -> None:
-        if self._pending:
-            numbers = iter(_read([number for _, numbers in self._pending for number in numbers]))
-            for reading, _ in self._pending:
-                reading.low, reading.high = next(numbers), next(numbers)
-                if self._count_below:
-                    reading.tiny = int(next(numbers))
+        if sheets := self._sheets.values():
+            with torch._C._DisableTorchDispatch():
+                numbers = iter(_read([*(sheet.numbers() for sheet in sheets), *self._counts.values()]))
+            for sheet in sheets:
+                for reading in sheet.readings:
+                    reading.low, reading.high = next(numbers), next(numbers)
+            for reading in self._counts:
+                reading.tiny = int(next(numbers))
         for reading, known in self._copies:
             reading.low, reading.high, reading.tiny = known.low, known.high, known.tiny
-        self._pending, self._copies = [], []
+        self._sheets, self._counts, self._copies = {}, {}, []
 
 
 def describe(tensor: torch.Tensor) -> Reading:
@@ -60,12 +89,5 @@ def _plain_values(tensor: torch.Tensor) -> torch.Tensor:
 
 def _read(numbers: list[torch.Tensor]) -> list[float]:
     """The one transfer to the host."""
-    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    for index, number in enumerate(numbers):
-        groups.setdefault((number.device, number.dtype), []).append(index)
-    device = next((device for device, _ in groups if device.type != "cpu"), torch.device("cpu"))
-    with torch._C._DisableTorchDispatch():
-        stacks = [torch.stack([numbers[i] for i in group]).to(device, torch.float64) for group in groups.values()]
-        values = torch.cat(stacks).tolist()
-    placed = dict(zip((index for group in groups.values() for index in group), values, strict=True))
-    return [placed[index] for index in range(len(numbers))]
+    device = next((each.device for each in numbers if not each.is_cpu), torch.device("cpu"))
+    return torch.hstack([each.to(device, torch.float64) for each in numbers]).tolist()

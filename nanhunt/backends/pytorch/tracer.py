@@ -1,10 +1,12 @@
 """Turns the sites that a forward pass goes through into events. It keeps no tensor."""
 
 import math
+import weakref
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -23,12 +25,13 @@ class Enough(Exception):
     """Every snapshot that the probe asked for has been taken."""
 
 
-class _Seen(NamedTuple):
+@dataclass(slots=True)
+class _Seen:
+    tensor: weakref.ref[torch.Tensor]  # once that is gone, another may have its id
     reading: Reading
     version: int
     writes: list[Reading]  # in-place writes to its memory; the list is shared with every view of that memory
     writes_seen: int
-    address: Any  # a weak reference frees the data, but keeps another tensor from getting the same address
 
 
 class Tracer:
@@ -42,7 +45,7 @@ class Tracer:
         self.wanted = probe.keep if is_last_step else frozenset()
         self.current: Event | None = None  # entered and not yet left
         self.had_enough = False
-        self._seen: dict[int, _Seen] = {}  # by the address of the tensor
+        self._seen: dict[int, _Seen] = {}  # by the id of the tensor
         self._turns = Counter[str]()
         self._first_operand: torch.Tensor | None = None
         self._sequence_numbers: list[int] = []
@@ -59,8 +62,8 @@ class Tracer:
         self._note(tensor, self.read(source), [])
 
     def read(self, tensor: torch.Tensor) -> Reading:
-        seen = self._seen.get(tensor._cdata)
-        if seen is None:
+        seen = self._seen.get(id(tensor))
+        if seen is None or seen.tensor() is not tensor:
             return self.declare(tensor, CONSTANT)
         if seen.version == tensor._version:
             return seen.reading
@@ -120,8 +123,7 @@ class Tracer:
         return self.events[index] if index >= 0 else None
 
     def _note(self, tensor: torch.Tensor, reading: Reading, writes: list[Reading]) -> None:
-        known = _Seen(reading, tensor._version, writes, len(writes), torch._C._WeakTensorRef(tensor))  # type: ignore[attr-defined]
-        self._seen[tensor._cdata] = known
+        self._seen[id(tensor)] = _Seen(weakref.ref(tensor), reading, tensor._version, writes, len(writes))
 
     def _number(self, value: float, site: Site, name: str) -> Reading:
         operand = site.operands.get(name.partition(".")[0])
@@ -139,12 +141,12 @@ class Tracer:
     def _output(self, event: Event, tensor: torch.Tensor) -> Reading:
         source = self._first_operand
         writes: list[Reading] = []
-        if source is not None and (tensor._cdata == source._cdata or shares_memory(tensor, source)):
-            before = self._seen[source._cdata]
+        if source is not None and (tensor is source or shares_memory(tensor, source)):
+            before = self._seen[id(source)]
             writes = before.writes
             if event.site.in_place or before.version != source._version:
                 writes.append(reading := self.meter.measure(tensor))
-            elif tensor._cdata == source._cdata:  # handed back as it came, as by a cast to its own type
+            elif tensor is source:  # handed back as it came, as by a cast to its own type
                 reading = self.meter.same_as(tensor, before.reading)
                 reading.producer = event
                 return reading

@@ -89,6 +89,9 @@ class TorchScriptBackend(TorchBackend):
         reopened.plain_call = lambda inputs: module(*call_arguments(schema, inputs))
         return reopened
 
+    def close(self) -> None:
+        self._compiled.clear()
+
     def _compile(self, graph: Graph, autocast: torch.dtype | None) -> Any:
         compiled = self._compiled.setdefault(graph, {})
         if autocast not in compiled:

@@ -72,7 +72,7 @@ class Reader:
                 continue
             self.sites.append(site := self._site(node, scope, written))
             if site.in_place:
-                target = next(site.refs())[1]
+                target = site.refs[0][1]
                 written[target] = site.outputs[0]
             for inner, body in zip(ir.blocks(node), site.bodies, strict=True):
                 self._block(inner, body, dict(written))
