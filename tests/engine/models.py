@@ -12,6 +12,10 @@ import onnxruntime
 import torch
 
 import nanhunt
+from nanhunt.analysis.lab import Lab, Setup
+from nanhunt.backends import open_model
+from nanhunt.batch.model import Batch
+from nanhunt.options import Options
 
 TORCH_FORMATS = ("script", "trace", "export")
 FORMATS = (*TORCH_FORMATS, "onnx")
@@ -45,6 +49,12 @@ def diagnose_onnx(folder, text, batch, **options):
     onnx.save(onnx.parser.parse_model(text) if isinstance(text, str) else text, folder / "model.onnx")
     np.savez(folder / "batch.npz", **batch)
     return nanhunt.diagnose(folder / "model.onnx", folder / "batch.npz", out=folder / "out", device="cpu", **options)
+
+
+def set_up_onnx(folder, text, **inputs):
+    onnx.save(onnx.parser.parse_model(text), folder / "model.onnx")
+    backend = open_model(folder / "model.onnx", "onnx", Options(device="cpu"))
+    return Setup(Lab(None, None), backend, backend.graph, Batch(inputs), backend.options)
 
 
 def repaired(folder, report):

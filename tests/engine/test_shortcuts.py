@@ -15,26 +15,17 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from nanhunt.analysis import closeup
-from nanhunt.analysis.lab import Lab, Setup
-from nanhunt.backends import open_model
 from nanhunt.backends.onnx import convolutions
 from nanhunt.backends.onnx.shortcuts import as_view
 from nanhunt.batch.model import Batch
 from nanhunt.graph.edits import SetOperand, SetTensor
 from nanhunt.graph.expr import Const
-from nanhunt.options import Options
 from nanhunt.trace import Probe
-from tests.engine.models import diagnose_onnx
+from tests.engine.models import diagnose_onnx, set_up_onnx
 
 HEADER = '<ir_version: 8, opset_import: ["": 17]> net'
 TIED = f"""{HEADER} (int64[N] ids) => (float[N, 3] y) <float[3, 2] table = {{1, 2, 3, 4, 5, 6.1}}>
 {{ rows = Gather(table, ids) head = Transpose(table) y = MatMul(rows, head) }}"""
-
-
-def set_up(folder, text, **inputs):
-    onnx.save(onnx.parser.parse_model(text), folder / "model.onnx")
-    backend = open_model(folder / "model.onnx", "onnx", Options(device="cpu"))
-    return Setup(Lab(None, None), backend, backend.graph, Batch(inputs), backend.options)
 
 
 @given(st.lists(st.sampled_from([-2, -1, 0, 1, 2, 3, 4, 6, 12]), max_size=3))
@@ -53,7 +44,7 @@ def moving(tmp_path_factory):
     text = f"""{HEADER} (float[N, 2] x) => (float[] a, float[] b, float[] c, float[] d, float[] e)
     <int64[1] flat = {{-1}}, int64[3] more = {{3, 1, 1}}, int64[3] none = {{0, 1, 1}}>
     {{ a = Reshape(x, flat) b = Transpose(x) c = Expand(x, more) d = Expand(x, none) e = Relu(x) }}"""
-    return set_up(tmp_path_factory.mktemp("moving"), text)
+    return set_up_onnx(tmp_path_factory.mktemp("moving"), text)
 
 
 @given(arrays.arrays(np.float32, (2, 2)))
@@ -68,7 +59,7 @@ def test_extremes_that_were_not_read_are_those_of_the_values(moving, x):
 def with_a_number(tmp_path_factory):
     text = f"""{HEADER} (float[N] x, float[1] k) => (float[N] a, float[N] b, float[N] c, float[N] d, float[N] e)
     <float[1] huge = {{1e30}}> {{ a = Add(x, k) b = Sub(x, k) c = Sub(k, x) d = Mul(k, x) e = Mul(huge, x) }}"""
-    return set_up(tmp_path_factory.mktemp("number"), text)
+    return set_up_onnx(tmp_path_factory.mktemp("number"), text)
 
 
 @given(arrays.arrays(np.float32, 4), arrays.arrays(np.float32, 1), st.sampled_from([None, "float32"]))
@@ -96,7 +87,7 @@ def test_a_large_convolution_follows_an_edit_of_its_filters(tmp_path, monkeypatc
     )
     text = f"{HEADER} (float[1, 16, 64, 64] x) => (float[] y) <{weights}> {{ h = Conv(x, v) y = Conv(h, w) }}"
     x = rng.normal(size=(1, 16, 64, 64)).astype(np.float32)
-    start = set_up(tmp_path, text, x=x)
+    start = set_up_onnx(tmp_path, text, x=x)
     with patch.object(convolutions, "session_with_weights", wraps=convolutions.session_with_weights) as made:
         first, again = start.trace.outputs[0], start.but().trace.outputs[0]
         doubled = start.edited([SetTensor("w", 2 * filters["w"])]).trace.outputs[0]
@@ -106,7 +97,7 @@ def test_a_large_convolution_follows_an_edit_of_its_filters(tmp_path, monkeypatc
 
 
 def test_a_transposed_weight_follows_an_edit_of_it_and_a_wide_run(tmp_path):
-    start = set_up(tmp_path, TIED, ids=np.array([2]))
+    start = set_up_onnx(tmp_path, TIED, ids=np.array([2]))
     table = start.backend.tensor("table")
     assert np.allclose(start.trace.outputs[0], table[2:] @ table.T)
     assert np.allclose(start.edited([SetTensor("table", 2 * table)]).trace.outputs[0], 4 * start.trace.outputs[0])

@@ -18,6 +18,7 @@ from nanhunt.backends.onnx.lowering import nodes_for
 from nanhunt.backends.onnx.reader import read_graph
 from nanhunt.backends.onnx.schemas import opset_of, type_name
 from nanhunt.backends.onnx.sessions import CPU, Provider, release_memory, whole_session
+from nanhunt.backends.onnx.spans import Spans
 from nanhunt.backends.onnx.stepper import Stepper
 from nanhunt.backends.onnx.values import Held, conclude, hold
 from nanhunt.backends.onnx.writer import write_model
@@ -76,6 +77,7 @@ class OnnxBackend(Backend):
         self.signature = Signature(tuple(_input_spec(each) for each in self.proto.graph.input))
         self.output_names = [each.name for each in self.proto.graph.output]
         self.kernels = Kernels(self.proto, self.provider, self.weights.values())
+        self.spans: Spans | None = None  # known after the first run
         self._whole_session: ort.InferenceSession | None = None  # of a repair that was loaded again
         self._uploaded_operations: dict[str, list[Operation]] = {}
         self._lowered_operations: WeakKeyDictionary[Graph, dict[str, list[Operation]]] = WeakKeyDictionary()
@@ -87,6 +89,9 @@ class OnnxBackend(Backend):
         second = self.second_provider if probe.compare else None
         kernels = Kernels(self.proto, second) if second and second != self.provider else None
         trace = Stepper(self, graph, probe, options.seed, kernels).run(batch)
+        ran_whole = graph is self.graph and trace.checkpoints  # a probed or broken-off run leaves none
+        if ran_whole and self.spans is None and self.provider == CPU:
+            self.spans = Spans(graph, self.kernels, trace)
         if second and options.compare != "cpu" and not trace.mismatch and not trace.raised:
             if any(site.op.startswith("Random") for site in graph.sites):
                 trace.not_checked.append("The optimised session was not compared: the model draws random numbers.")
@@ -132,6 +137,7 @@ class OnnxBackend(Backend):
 
     def close(self) -> None:
         self._transposed.clear()
+        self.spans = None
         self.kernels.close()
         release_memory()
 

@@ -57,14 +57,14 @@ class Keeper:
     def checkpoints(self) -> tuple[Checkpoint, ...]:
         return tuple(sorted(self._kept.values(), key=lambda each: each.step))
 
-    def after_step(
-        self, step: int, made: Iterable[Held], freed: Iterable[Held], values: Values, events: list[Event]
-    ) -> None:
+    def count(self, made: Iterable[Held], freed: Iterable[Held]) -> None:
         for each in made:
             self._live += each.size
         self._budget = max(self._budget, self._live)
         for each in freed:
             self._live -= each.size
+
+    def after_step(self, step: int, values: Values, events: list[Event]) -> None:
         stretch = self._stretch(step + 1)
         if self._live < (self._kept[stretch].size if stretch in self._kept else self._budget / 2):
             self._kept[stretch] = Checkpoint(self._graph, step + 1, dict(values), list(events), self._live)

@@ -25,11 +25,14 @@ from nanhunt.batch.model import Array
 MAX_THREADS = 8  # each session has its own pool
 _FLOAT = onnx.TensorProto.FLOAT
 _type_code = cache(helper.np_dtype_to_tensor_dtype)
-# Elements in an operand, below which waking threads costs more than they give.
-_SMALL, _SMALL_IF_CHEAP = 1 << 15, 1 << 20
-_CHEAP = frozenset({
-    *("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Neg", "Relu", "Tanh", "Sigmoid", "Softmax", "ReduceMean"),
-    *("Transpose", "Where", "Cast", "Concat", "Split", "Slice", "Expand"),
+MAX_SPAN_SESSIONS = 64
+_LARGE_IMAGE = 1 << 15  # elements
+# Waking threads for these costs more than it gives, below this size. Any other op has threads at every size, since it
+# may round differently with their number, and must round as it does in a span.
+_SMALL_IF_EXACT = 1 << 20
+_EXACT = frozenset({
+    *("Add", "Sub", "Mul", "Div", "Neg", "Relu", "Where", "Cast", "Shape", "Gather"),
+    *("Transpose", "Squeeze", "Unsqueeze", "Concat", "Split", "Slice", "Expand"),
 })  # fmt: skip
 
 
@@ -46,11 +49,11 @@ class Operation:
         codes = [each.i if each.name in TYPE_ATTRIBUTES else each.t.data_type for each in proto.attribute]
         self.named_types = {name for code in codes if code and (name := type_name(code)) in dtypes.FLOATS}
         self.draws_floats = self.op.startswith("Random")
-        self.is_random = self.draws_floats or self.op in ("Multinomial", "Bernoulli")
+        self.is_random = _is_random(self.op)
         is_constant = self.op == "Constant" and proto.attribute[0].name == "value"
         self.constant = numpy_helper.to_array(proto.attribute[0].t) if is_constant else None
         attributes = tuple(each.SerializeToString() for each in proto.attribute)
-        self.small = _SMALL_IF_CHEAP if self.op in _CHEAP else _SMALL
+        self.small = _SMALL_IF_EXACT if self.op in _EXACT else -1
         self.form = self.op, proto.domain, attributes, tuple(map(bool, self.outputs))
 
     def retyped(self, old: set[str], new: str) -> "Operation":
@@ -75,11 +78,13 @@ class Kernels:
         self._empty = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
         self._sessions: dict[Any, ort.InferenceSession | NoKernel] = {}
         self._random_sessions: dict[Any, ort.InferenceSession | NoKernel] = {}
+        self._span_sessions: dict[bytes, ort.InferenceSession | None] = {}
         self._threads = min(os.cpu_count() or 1, MAX_THREADS)
         self._convolutions = Convolutions(weights if provider == CPU else (), self._threads)
 
     def close(self) -> None:
         self._convolutions = Convolutions((), self._threads)
+        self._span_sessions.clear()
 
     def forget_random_state(self) -> None:
         self._random_sessions.clear()
@@ -103,6 +108,21 @@ class Kernels:
                 raise
             return self._through_float32(node, inputs, seed, other)
 
+    def span_session(self, model: onnx.ModelProto) -> ort.InferenceSession | None:
+        key, sessions = model.SerializeToString(), self._span_sessions
+        if key not in sessions and len(sessions) < MAX_SPAN_SESSIONS:
+            try:
+                sessions[key] = node_session(model, self.provider, self._threads)
+            except Exception:  # ONNX Runtime's errors share no base class
+                sessions[key] = None
+        return sessions.get(key)
+
+    def empty_model(self) -> onnx.ModelProto:
+        model = onnx.ModelProto()
+        model.CopyFrom(self._empty)
+        model.graph.name = "nodes"
+        return model
+
     def _through_float32(self, node: Operation, inputs: Sequence[Any], seed: int, dtype: str) -> list[Any]:
         named = {inputs[1].dtype.name} if node.op == "CastLike" else node.named_types
         with np.errstate(over="ignore"):
@@ -120,7 +140,7 @@ class Kernels:
             elif each is not None:
                 feeds[f"in{index}"] = each
             large |= getattr(each, "size", 0) > node.small
-        if node.op == "Conv" and large and inputs[1].shape[-1] > 1:  # a pointwise one is a plain product
+        if node.op == "Conv" and max(inputs[0].size, inputs[1].size) > _LARGE_IMAGE and not _is_pointwise(node.proto):
             filters = {name: each for name, each in feeds.items() if name != "in0"}
             if own := self._convolutions.session(node.form, filters, lambda: self._model(node.proto, inputs, None)):
                 return list(own.run(None, {"in0": inputs[0]}))
@@ -139,10 +159,8 @@ class Kernels:
         return [next(results) if name else None for name in node.outputs]
 
     def _model(self, node: onnx.NodeProto, inputs: Sequence[Any], seed: int | None) -> onnx.ModelProto:
-        model = onnx.ModelProto()
-        model.CopyFrom(self._empty)
+        model = self.empty_model()
         graph = model.graph
-        graph.name = "node"
         only = graph.node.add(op_type=node.op_type, domain=node.domain, attribute=node.attribute)
         only.input.extend("" if each is None else f"in{index}" for index, each in enumerate(inputs))
         only.output.extend(f"out{index}" if name else "" for index, name in enumerate(node.output))
@@ -158,6 +176,22 @@ class Kernels:
         for name in filter(None, only.output):
             graph.output.add(name=name)
         return model
+
+
+def keeps_apart(node: onnx.NodeProto) -> bool:
+    """Whether the node must stay out of a span, since it may have a session with state or filters of its own."""
+    if node.op_type == "Conv":
+        return not _is_pointwise(node)
+    return _is_random(node.op_type) or node.op_type == "Dropout"
+
+
+def _is_random(op: str) -> bool:
+    return op.startswith("Random") or op in ("Multinomial", "Bernoulli")
+
+
+def _is_pointwise(convolution: onnx.NodeProto) -> bool:
+    """Such a one is a plain product."""
+    return any(each.name == "kernel_shape" and each.ints[-1:] == [1] for each in convolution.attribute)
 
 
 def _is_packed(value: Any) -> bool:

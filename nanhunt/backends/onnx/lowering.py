@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from nanhunt import dtypes
 from nanhunt.backends.onnx.meanings import DIRECT, REDUCTIONS, SOFTMAXES
 from nanhunt.backends.onnx.reader import OnnxNode
-from nanhunt.backends.onnx.schemas import type_code
+from nanhunt.backends.onnx.schemas import axes_are_an_input, type_code
 from nanhunt.graph import vocabulary as ops
 from nanhunt.graph.edits import EditError
 from nanhunt.graph.expr import Call, Const, Expr, Ref, call
@@ -123,18 +123,17 @@ class _Lowering:
         if op in _SOFTMAXES:
             return self._add(_SOFTMAXES[op], self._value(x), axis=rest[0].value)
         if op in _REDUCTIONS:
-            since = 13 if op == "sum" else 18
-            return self._with_axes(_REDUCTIONS[op], x, rest[0].value, since, keepdims=int(rest[1].value))
+            return self._with_axes(_REDUCTIONS[op], x, rest[0].value, keepdims=int(rest[1].value))
         if op == "unsqueeze":
-            return self._with_axes("Unsqueeze", x, (rest[0].value,), 13)
+            return self._with_axes("Unsqueeze", x, (rest[0].value,))
         if op == "cumsum":
             return self._add("CumSum", self._value(x), self._constant(np.array(rest[0].value)))
         raise EditError(f"ONNX has no form of {op}")
 
-    def _with_axes(self, op: str, x: Expr, axes: tuple[int, ...] | None, input_since: int, **attributes: Any) -> str:
+    def _with_axes(self, op: str, x: Expr, axes: tuple[int, ...] | None, **attributes: Any) -> str:
         if axes is None:
             return self._add(op, self._value(x), **attributes)
-        if self.opset >= input_since:
+        if axes_are_an_input(op, self.opset):
             return self._add(op, self._value(x), self._constant(np.array(axes, np.int64)), **attributes)
         return self._add(op, self._value(x), axes=list(axes), **attributes)
 

@@ -46,6 +46,11 @@ def accepts(op: str, domain: str, version: int, index: int, dtype: str, output: 
     )
 
 
+def axes_are_an_input(op: str, version: int) -> bool:
+    """In older opsets they are an attribute."""
+    return version >= (13 if op in ("ReduceSum", "Unsqueeze") else 18)
+
+
 def type_code(dtype: str) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 

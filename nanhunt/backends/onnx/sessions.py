@@ -25,6 +25,7 @@ def node_session(model: onnx.ModelProto, provider: Provider, threads: int) -> or
     options = _options()
     options.intra_op_num_threads = threads
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # as listed: a span measures a value while it is cached
     return _session(model.SerializeToString(), options, provider)
 
 

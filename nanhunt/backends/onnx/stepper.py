@@ -45,6 +45,7 @@ class Stepper:
         self.wide = dtypes.WIDER[probe.widen] if probe.widen else None
         self.narrow = {name for name in dtypes.FLOATS if self.wide and dtypes.is_narrower(name, self.wide)}
         self.measured_weights: dict[str, Held] = {}
+        self.ready: dict[str, Held] = {}  # from the span that is under way, for its remaining sites
 
     def run(self, batch: Batch) -> Trace:
         trace = self.trace
@@ -74,11 +75,16 @@ class Stepper:
             self._bind(names, [self._input(name, batch) for name in names], values)
         keeper = None if changes_every_site or probed else Keeper(self.graph, valid)
         *steps, (end, _) = self.graph.schedule[""]
+        spans = None if changes_every_site else self.backend.spans
         for step, (site, frees) in enumerate(steps[first:], first):
+            if spans and (span := spans.starting_at(steps, step, probed)):
+                self.ready = span.run([values.get(value) or self._weight(value) for value in span.given])
             made = self._step(site, values)
             freed = [values.pop(value) for value in frees]
             if keeper:
-                keeper.after_step(step, made, freed, values, trace.events)
+                keeper.count(made, freed)
+                if not self.ready:  # within a span, live values lack their arrays
+                    keeper.after_step(step, values, trace.events)
             del made, freed
         trace.checkpoints = keeper.checkpoints if keeper else ()
         return self._returned(end, values)
@@ -102,7 +108,7 @@ class Stepper:
         if site.bodies:
             results = run_control(self.graph, site, operands, partial(self._body, values))
         elif site.plumbing:
-            results = [hold(each) for each in self._execute(site, operands, self.backend.kernels)]
+            results = self._from_span(site) or list(map(hold, self._execute(site, operands, self.backend.kernels)))
         else:
             results = self._compute(site, operands)
         self._bind(site.outputs, results, values)
@@ -149,10 +155,11 @@ class Stepper:
             kept = self.trace.kept[event.moment] = Snapshot(
                 {name: each.value for name, each in operands.items()} | literals, []
             )
-        results = self._execute(site, operands, self.backend.kernels)
-        if self.second and not self.trace.mismatch:
-            self._compare(site, operands, results, self.second)
-        held = self._measured(site, readings, results)
+        if not (held := self._from_span(site)):
+            results = self._execute(site, operands, self.backend.kernels)
+            if self.second and not self.trace.mismatch:
+                self._compare(site, operands, results, self.second)
+            held = self._measured(site, readings, results)
         for each in held:
             each.reading.producer = event
             event.outputs.append(each.reading)
@@ -162,6 +169,9 @@ class Stepper:
             if len(self.trace.kept) == len(self.probe.keep):
                 raise _Enough
         return held
+
+    def _from_span(self, site: Site) -> list[Held]:
+        return [self.ready.pop(value) for value in site.outputs] if self.ready else []
 
     def _measured(self, site: Site, operands: dict[str, Reading], results: list[Any]) -> list[Held]:
         first, count_below = results[0], self.probe.count_below
