@@ -117,11 +117,11 @@ def test_random_numbers_are_drawn_as_in_the_first_run(tmp_path):
     assert np.array_equal(check(start)[0].outputs[0], start.trace.outputs[0])
 
 
-def test_products_and_sums_round_as_in_the_first_run(tmp_path):
-    body = """m = Reshape(x, square) t = Transpose(m) p = MatMul(t, m) s = ReduceMean<axes = [0]>(p)
-    d = Sub(p, s) e = Softmax(d) y = MatMul(e, t)"""
+def test_a_product_whose_rounding_depends_on_the_number_of_threads_rounds_alike(tmp_path):
+    body = """shape = Constant<value_ints = [64, 384]>() m = Reshape(x, shape) t = Transpose(m)
+    wide = Concat<axis = 1>(t, t) p = MatMul(m, wide) y = Neg(p)"""
     start = after_a_first_run(tmp_path, body, x=np.random.default_rng(0).normal(size=3 * LENGTH).astype(np.float32))
-    assert check(start)[1] < 6
+    assert check(start)[1] <= 2
 
 
 def test_edits_and_probes_reach_into_a_span(tmp_path):
