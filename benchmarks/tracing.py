@@ -91,8 +91,9 @@ def _onnx(case: Case, settings: Settings) -> list[Row]:
     ]
     ours, peer = map(median_cost, zip(*rounds, strict=True))
     contenders = {"plain": onnx_peers.load_step(files, device), "nanhunt": engine.load_tracer(files, device)}
+    _, second = (timed(contenders["nanhunt"], device)[0] for _ in range(2))
     plain, further = medians(contenders, 1 + settings.rounds(20), device).values()
-    kernel_share = median(_share_inside_onnx_runtime(contenders["nanhunt"]) for _ in range(settings.rounds(5)))
+    share = median(_share_inside_onnx_runtime(contenders["nanhunt"]) for _ in range(settings.rounds(5)))
     return [
         at_most(
             "ONNX load and trace, against marking every output",
@@ -106,7 +107,7 @@ def _onnx(case: Case, settings: Settings) -> list[Row]:
             further / plain,
             1.5,
             against(further, plain),
-            f"its kernels alone {kernel_share * further / plain:.2f}×",
+            f"inside ONNX Runtime {share * further / plain:.2f}×; the one that sets up the spans {second / plain:.2f}×",
         ),
     ]
 

@@ -118,9 +118,9 @@ def test_random_numbers_are_drawn_as_in_the_first_run(tmp_path):
 
 
 def test_a_product_whose_rounding_depends_on_the_number_of_threads_rounds_alike(tmp_path):
-    body = """shape = Constant<value_ints = [64, 384]>() m = Reshape(x, shape) t = Transpose(m)
+    body = """shape = Constant<value_ints = [32, 512]>() m = Reshape(x, shape) t = Transpose(m)
     wide = Concat<axis = 1>(t, t) p = MatMul(m, wide) y = Neg(p)"""
-    start = after_a_first_run(tmp_path, body, x=np.random.default_rng(0).normal(size=3 * LENGTH).astype(np.float32))
+    start = after_a_first_run(tmp_path, body, x=np.random.default_rng(0).normal(size=32 * 512).astype(np.float32))
     assert check(start)[1] <= 2
 
 

@@ -26,7 +26,7 @@ MAX_THREADS = 8  # each session has its own pool
 _FLOAT = onnx.TensorProto.FLOAT
 _type_code = cache(helper.np_dtype_to_tensor_dtype)
 MAX_SPAN_SESSIONS = 64
-_LARGE_IMAGE = 1 << 15  # elements
+_LARGE_CONVOLUTION = 1 << 15  # elements in an operand
 # Waking threads for these costs more than it gives, below this size. Any other op has threads at every size, since it
 # may round differently with their number, and must round as it does in a span.
 _SMALL_IF_EXACT = 1 << 20
@@ -53,7 +53,6 @@ class Operation:
         is_constant = self.op == "Constant" and proto.attribute[0].name == "value"
         self.constant = numpy_helper.to_array(proto.attribute[0].t) if is_constant else None
         attributes = tuple(each.SerializeToString() for each in proto.attribute)
-        self.small = _SMALL_IF_EXACT if self.op in _EXACT else -1
         self.form = self.op, proto.domain, attributes, tuple(map(bool, self.outputs))
 
     def retyped(self, old: set[str], new: str) -> "Operation":
@@ -133,23 +132,24 @@ class Kernels:
             return [each.astype(dtype) if getattr(each, "dtype", None) == np.float32 else each for each in results]
 
     def _run(self, node: Operation, inputs: Sequence[Any], seed: int) -> list[Any]:
-        feeds, packed, large = {}, False, False
+        feeds, packed, largest = {}, False, 0
         for index, each in enumerate(inputs):
             if _is_packed(each):
                 packed = True
             elif each is not None:
                 feeds[f"in{index}"] = each
-            large |= getattr(each, "size", 0) > node.small
-        if node.op == "Conv" and max(inputs[0].size, inputs[1].size) > _LARGE_IMAGE and not _is_pointwise(node.proto):
+            largest = max(largest, getattr(each, "size", 0))
+        if node.op == "Conv" and largest > _LARGE_CONVOLUTION and not _is_pointwise(node.proto):
             filters = {name: each for name, each in feeds.items() if name != "in0"}
             if own := self._convolutions.session(node.form, filters, lambda: self._model(node.proto, inputs, None)):
                 return list(own.run(None, {"in0": inputs[0]}))
+        threads = 1 if node.op in _EXACT and largest <= _SMALL_IF_EXACT else self._threads
         sessions = self._random_sessions if node.is_random else self._sessions
-        key = node.form, tuple(map(_type_key, inputs)), large, node.proto.name if packed or node.is_random else None
+        key = node.form, tuple(map(_type_key, inputs)), threads, node.proto.name if packed or node.is_random else None
         if (session := sessions.get(key)) is None:
             model = self._model(node.proto, inputs, seed if node.is_random else None)
             try:
-                session = node_session(model, self.provider, self._threads if large else 1)
+                session = node_session(model, self.provider, threads)
             except Exception as error:  # ONNX Runtime's errors share no base class
                 session = NoKernel(str(error))
             sessions[key] = session
