@@ -23,9 +23,9 @@ from nanhunt.backends.onnx.shortcuts import as_view
 from nanhunt.batch.model import Array
 
 MAX_THREADS = 8  # each session has its own pool
+MAX_SPAN_SESSIONS = 64
 _FLOAT = onnx.TensorProto.FLOAT
 _type_code = cache(helper.np_dtype_to_tensor_dtype)
-MAX_SPAN_SESSIONS = 64
 _LARGE_CONVOLUTION = 1 << 15  # elements in an operand
 # Waking threads for these costs more than it gives, below this size. Any other op has threads at every size, since it
 # may round differently with their number, and must round as it does in a span.
