@@ -26,7 +26,7 @@ MAX_THREADS = 8  # each session has its own pool
 MAX_SPAN_SESSIONS = 64
 _FLOAT = onnx.TensorProto.FLOAT
 _type_code = cache(helper.np_dtype_to_tensor_dtype)
-_LARGE_CONVOLUTION = 1 << 15  # elements in an operand
+_LARGE = 1 << 15  # elements in an operand
 # Waking threads for these costs more than it gives, below this size. Any other op has threads at every size, since it
 # may round differently with their number, and must round as it does in a span.
 _SMALL_IF_EXACT = 1 << 20
@@ -107,6 +107,13 @@ class Kernels:
                 raise
             return self._through_float32(node, inputs, seed, other)
 
+    def widened(self, array: Array, dtype: str) -> Array:
+        """A session reuses memory, where NumPy would take fresh pages for a large result."""
+        if self.provider != CPU or array.dtype != np.float32 or array.size <= _LARGE:
+            return array.astype(dtype)
+        result: Array = self._run(_cast_to(dtype), [array], seed=0)[0]
+        return result
+
     def span_session(self, model: onnx.ModelProto) -> ort.InferenceSession | None:
         key, sessions = model.SerializeToString(), self._span_sessions
         if key not in sessions and len(sessions) < MAX_SPAN_SESSIONS:
@@ -139,7 +146,7 @@ class Kernels:
             elif each is not None:
                 feeds[f"in{index}"] = each
             largest = max(largest, getattr(each, "size", 0))
-        if node.op == "Conv" and largest > _LARGE_CONVOLUTION and not _is_pointwise(node.proto):
+        if node.op == "Conv" and largest > _LARGE and not _is_pointwise(node.proto):
             filters = {name: each for name, each in feeds.items() if name != "in0"}
             if own := self._convolutions.session(node.form, filters, lambda: self._model(node.proto, inputs, None)):
                 return list(own.run(None, {"in0": inputs[0]}))
@@ -183,6 +190,11 @@ def keeps_apart(node: onnx.NodeProto) -> bool:
     if node.op_type == "Conv":
         return not _is_pointwise(node)
     return _is_random(node.op_type) or node.op_type == "Dropout"
+
+
+@cache
+def _cast_to(dtype: str) -> Operation:
+    return Operation(helper.make_node("Cast", ["in"], ["out"], to=type_code(dtype)))
 
 
 def _is_random(op: str) -> bool:

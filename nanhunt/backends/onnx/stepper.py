@@ -140,7 +140,9 @@ class Stepper:
         return Held(self._widened(array), held.reading) if self.wide and not as_stored else held
 
     def _widened(self, array: Array) -> Array:
-        return array.astype(self.wide) if self.wide and dtypes.name_of(array.dtype) in self.narrow else array
+        if self.wide and dtypes.name_of(array.dtype) in self.narrow:
+            return self.backend.kernels.widened(array, self.wide)
+        return array
 
     def _compute(self, site: Site, operands: dict[str, Held]) -> list[Held]:
         readings = {name: each.reading for name, each in operands.items()}
