@@ -10,8 +10,9 @@ from nanhunt.batch.model import Array
 from nanhunt.trace import Reading
 
 REARRANGES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity"})
+CARRIES_EXTREMES = REARRANGES | {"Expand", "Relu"}
 _WITH_A_NUMBER = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
-_IMPLYING = REARRANGES | {"Expand", "Relu", *_WITH_A_NUMBER}
+_IMPLYING = CARRIES_EXTREMES | {*_WITH_A_NUMBER}
 _WORTH_IT = 1 << 12  # elements
 
 
@@ -39,9 +40,12 @@ def implied_extremes(op: str, operands: Mapping[str, Reading], result: Any) -> t
     if op in _WITH_A_NUMBER:
         applies = others and result.dtype == np.float32 and result.size > _WORTH_IT  # a literal has no reading
         return _with_a_number(_WITH_A_NUMBER[op], given, *others) if applies else None
-    if op == "Relu":
-        return (max(given.low, 0.0), max(given.high, 0.0)) if given.finite else None
-    return given.low, given.high
+    return None if op == "Relu" and not given.finite else carried_extremes(op, given)
+
+
+def carried_extremes(op: str, given: Reading) -> tuple[float, float]:
+    """Of a result that is not empty, from those of the first operand. What Relu makes of a NaN is not known."""
+    return (max(given.low, 0.0), max(given.high, 0.0)) if op == "Relu" else (given.low, given.high)
 
 
 def _with_a_number(function: Callable[[Any, Any], Any], one: Reading, other: Reading) -> tuple[float, float] | None:

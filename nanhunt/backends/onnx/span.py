@@ -14,14 +14,13 @@ from onnx import helper, numpy_helper
 
 from nanhunt.backends.onnx.kernels import MAX_THREADS, Kernels
 from nanhunt.backends.onnx.schemas import axes_are_an_input, opset_of, type_code
-from nanhunt.backends.onnx.shortcuts import REARRANGES
+from nanhunt.backends.onnx.shortcuts import CARRIES_EXTREMES, carried_extremes
 from nanhunt.backends.onnx.values import Held, hold
 from nanhunt.graph.model import Site
 from nanhunt.trace import Reading
 
 Step = tuple[Site, list[str]]  # with the values that nothing reads after it
 _REDUCTIONS = "ReduceMin", "ReduceMax", "ReduceSum"  # the first two pass over a NaN, which only the sum shows
-_FLOORS = dict.fromkeys({*REARRANGES, "Expand"}, -math.inf) | {"Relu": 0.0}  # otherwise, the operand's extremes
 
 
 class Span:
@@ -36,7 +35,7 @@ class Span:
         self._rows = {
             value: math.gcd(large[value], MAX_THREADS)
             for value, site in self._large.items()
-            if types[value] == "float32" and site.op not in _FLOORS
+            if types[value] == "float32" and site.op not in CARRIES_EXTREMES
         }
         # Numbered, so that the layers of a model can share a session.
         self._names = {value: f"v{index}" for index, value in enumerate((*self.given, *made))}
@@ -65,9 +64,8 @@ class Span:
             if rows := self._rows.get(value):
                 reading.low, reading.high = min(lows[:rows]), max(highs[:rows])
                 del lows[:rows], highs[:rows]
-            elif site.op in _FLOORS:
-                operand, floor = known[site.refs[0][1]], _FLOORS[site.op]
-                reading.low, reading.high = max(operand.low, floor), max(operand.high, floor)
+            elif site.op in CARRIES_EXTREMES:
+                reading.low, reading.high = carried_extremes(site.op, known[site.refs[0][1]])
             results[value] = Held(arrays.get(value), reading)
         return results
 

@@ -78,7 +78,7 @@ class Stepper:
         spans = None if changes_every_site else self.backend.spans
         for step, (site, frees) in enumerate(steps[first:], first):
             if spans and (span := spans.starting_at(steps, step, probed)):
-                self.ready = span.run([values.get(value) or self._weight(value) for value in span.given])
+                self.ready = span.run([self._read(value, values) for value in span.given])
             made = self._step(site, values)
             freed = [values.pop(value) for value in frees]
             if keeper:
@@ -101,10 +101,8 @@ class Stepper:
         return self._returned(end, values)
 
     def _step(self, site: Site, values: Values) -> list[Held]:
-        operands = {}
-        for name, value in site.refs:
-            # In a wide run, an embedding need not be widened before a few rows are taken from it.
-            operands[name] = values.get(value) or self._weight(value, site.op in _MOVES)
+        # In a wide run, an embedding need not be widened before a few rows are taken from it.
+        operands = {name: self._read(value, values, site.op in _MOVES) for name, value in site.refs}
         if site.bodies:
             results = run_control(self.graph, site, operands, partial(self._body, values))
         elif site.plumbing:
@@ -121,14 +119,16 @@ class Stepper:
                 self.graph.dtypes[name] = held.reading.dtype
 
     def _returned(self, end: Site, values: Values) -> list[Held]:
-        return [values.get(value) or self._weight(value) for _, value in end.refs]
+        return [self._read(value, values) for _, value in end.refs]
 
     def _input(self, name: str, batch: Batch) -> Held:
         held = hold(self._widened(batch.inputs[name]), self.probe.count_below)
         held.reading.origin = Origin("input", name)
         return held
 
-    def _weight(self, name: str, as_stored: bool = False) -> Held:
+    def _read(self, name: str, values: Values, as_stored: bool = False) -> Held:
+        if name in values:
+            return values[name]
         backend = self.backend
         array = self.graph.tensors.get(name, (backend.loaded.weights if self.wide else backend.weights)[name])
         as_saved = array is backend.weights[name] and not self.probe.count_below
