@@ -1,20 +1,16 @@
 """A run that goes on from a checkpoint gives what a whole run would."""
 
 import numpy as np
-import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nanhunt.analysis.lab import Lab, Setup
-from nanhunt.backends import open_model
 from nanhunt.backends.onnx.kernels import Kernels
-from nanhunt.batch.model import Batch
 from nanhunt.graph import vocabulary as ops
 from nanhunt.graph.edits import Replace, SetTensor, Widen
 from nanhunt.graph.expr import Ref
-from nanhunt.options import Options
 from nanhunt.trace import Moment, Probe
+from tests.engine.models import set_up_onnx
 
 LAYERS = 40
 LOOP = (
@@ -31,14 +27,10 @@ def layer(index):
 
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
-    path = tmp_path_factory.mktemp("resuming") / "model.onnx"
     text = f"""<ir_version: 8, opset_import: ["": 17]> net (float[N, 2] v0) => (float[N, 2] v{LAYERS})
     <float[2] gain = {{0.5, -0.25}}, int64 two = {{2}}, bool yes = {{1}}>
     {{ {" ".join(map(layer, range(1, LAYERS + 1)))} }}"""
-    onnx.save(onnx.parser.parse_model(text), path)
-    backend = open_model(path, "onnx", Options(device="cpu"))
-    batch = Batch({"v0": np.array([[0.5, -1.0], [3.0, 2.0]], np.float32)})
-    setup = Setup(Lab(None, None), backend, backend.graph, batch, backend.options)
+    setup = set_up_onnx(tmp_path_factory.mktemp("resuming"), text, v0=np.array([[0.5, -1.0], [3.0, 2.0]], np.float32))
     assert setup.trace.clean
     return setup
 
